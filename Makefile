@@ -1,0 +1,25 @@
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+RUN := $(VENV)/bin/python
+
+.PHONY: demo test lint
+
+demo: $(VENV)/.examples
+	$(RUN) examples/digits.py
+
+test: $(VENV)/.test
+	$(RUN) -m pytest -n auto --maxprocesses 8
+
+lint: $(VENV)/.lint
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+$(RUN):
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each extra of pyproject.toml.
+$(VENV)/.%: pyproject.toml | $(RUN)
+	$(RUN) -m pip install --quiet "$(TORCH)" --editable ".[$*]"
+	touch $@

@@ -1,0 +1,77 @@
+"""Timing, agreement checks and tables, shared by the benchmarks."""
+
+import statistics
+import time
+
+import torch
+
+
+def hardware(device):
+    if torch.device(device).type == "cuda":
+        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    return f"CPU, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def graphed(function):
+    """Captures `function` as a CUDA graph and returns what replays it."""
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(2):
+            function()
+    torch.cuda.current_stream().wait_stream(side)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        function()
+    return graph.replay
+
+
+def milliseconds(contenders, device, rounds=7, batch_ms=3.0):
+    """Median time of each function in a dict. They take turns, so that drift hits all alike.
+
+    A turn is as many calls in a row as fill `batch_ms`, which hides the cost of waiting for a GPU.
+    """
+    wait = torch.cuda.synchronize if torch.device(device).type == "cuda" else lambda: None
+
+    def turn(function, calls):
+        wait()
+        start = time.perf_counter()
+        for _ in range(calls):
+            function()
+        wait()
+        return (time.perf_counter() - start) * 1e3 / calls
+
+    calls = {}
+    for name, function in contenders.items():
+        function()
+        calls[name] = max(1, int(batch_ms / turn(function, 1)))
+    times = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, function in contenders.items():
+            times[name].append(turn(function, calls[name]))
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def relative_error(actual, expected):
+    """The largest error in norm over two sequences of tensors; NaN if any is."""
+    errors = [
+        (a.detach().double() - e.detach().double()).norm() / e.detach().double().norm()
+        for a, e in zip(actual, expected, strict=True)
+    ]
+    return float(torch.stack(errors).max())
+
+
+def check_agreement(name, actual, expected, tolerance):
+    error = relative_error(actual, expected)
+    if not error <= tolerance:
+        raise AssertionError(f"{name}: results differ by {error:.1e}, over {tolerance:.0e}")
+
+
+def print_header(*columns):
+    print_row(*columns)
+    print_row(*["---"] * len(columns))
+
+
+def print_row(*cells):
+    text = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells)
+    print("| " + " | ".join(text) + " |", flush=True)
