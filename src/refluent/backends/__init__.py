@@ -1,0 +1,1 @@
+"""Back ends print, compile, load and launch. Nothing outside this package names a vendor."""

@@ -1,0 +1,226 @@
+"""The intermediate representation: typed SSA with structured control flow.
+
+A `Function` describes one thread. Its operations are the pure ones of `primitives`, and these:
+
+| Name | Operands | Results | Meaning |
+|---|---|---|---|
+| `load` | indices | value | reads `op.array`, widening to `dtype.computed` |
+| `store` | indices, value | | writes `op.array`, rounding or wrapping to its type |
+| `atomic` | indices, value (`cas`: expected, new) | old value | `op.attr` is one of `ATOMICS` |
+| `check` | value, condition, details | value | stops with the `Fault` in `op.attr` if false |
+| `if` | condition | its blocks' results | runs `blocks[0]` or `blocks[1]` |
+| `loop` | count, initial values | final values | see below |
+| `barrier` | | | waits for the block's threads that are still running |
+| `block_count` | condition | int | a barrier that counts the threads where it holds |
+| `warp_barrier` | | | the same for a warp: 32 consecutive threads of a block |
+| `ballot` | condition | int | a warp barrier; bit `k` is set if lane `k` came with it true |
+| `shuffle` | value, int | value | a warp barrier; another lane's value, by one of `SHUFFLES` |
+| `fence` | | | orders this thread's memory accesses for the whole device |
+| `print` | values | | `op.attr` holds the line's pieces: text, or `None` for the next value |
+
+A loop's block takes `(iteration, *carried)` and gives `(go_on, *carried)`. It runs at most `count`
+times, counting from 0, and stops early once `go_on` is false. A `while` has the count `FOREVER`.
+
+Indices are never negative and never checked by the access: they come out of a `check`, so that
+the access depends on it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from refluent.compiler.dtypes import BOOL, F32, I64, DType
+from refluent.compiler.errors import GENERATED, Position, describe
+
+WARP = 32
+
+# `max` and `min` ignore a NaN operand and keep a stored one; `nanmax` and `nanmin` replace it.
+# `inc` and `dec` wrap at the operand, as CUDA's do.
+ATOMICS = ("add", "max", "min", "nanmax", "nanmin", "and", "or", "xor", "inc", "dec", "exch", "cas")
+
+# The lane read is `n % 32`, `lane - n`, `lane + n` or `lane ^ n`. Where that is outside the warp or
+# the block, a thread gets its own value.
+SHUFFLES = ("index", "up", "down", "xor")
+
+ACCESSES = frozenset({"load", "store", "atomic"})
+BLOCK_COLLECTIVES = frozenset({"barrier", "block_count"})
+WARP_COLLECTIVES = frozenset({"warp_barrier", "ballot", "shuffle"})
+COLLECTIVES = BLOCK_COLLECTIVES | WARP_COLLECTIVES
+
+Number = bool | int | float
+
+
+class Value:
+    """A scalar that is assigned once: a parameter, or a result of `op`."""
+
+    __slots__ = ("op", "type")
+
+    def __init__(self, type: DType, op: Op | None = None) -> None:
+        self.type = type
+        self.op = op
+
+
+class Const(Value):
+    """A constant, usable anywhere. Equal ones compare and hash as equal."""
+
+    __slots__ = ("_key", "value")
+
+    def __init__(self, type: DType, value: Number) -> None:
+        super().__init__(type)
+        self.value: Any = _representable(type, value)
+        self._key = (type, self.value.hex() if type.is_float else self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Const) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __repr__(self) -> str:
+        return f"{self.value}:{self.type!r}"
+
+
+def _representable(type: DType, value: Number) -> Number:
+    if type is BOOL:
+        return bool(value)
+    if type.is_integer:
+        low = type.limits[0]
+        return (int(value) - low) % 2**type.bits + low
+    if type is F32 and value not in (0, 1):
+        with np.errstate(over="ignore"):
+            return float(np.float32(value))
+    return float(value)
+
+
+TRUE, FALSE = Const(BOOL, True), Const(BOOL, False)
+FOREVER = Const(I64, I64.limits[1])
+
+
+class Builtin(Value):
+    """A fact about the launch, usable anywhere. Each is one of the objects below."""
+
+    __slots__ = ("axis", "kind")
+
+    def __init__(self, kind: str, axis: int = 0) -> None:
+        super().__init__(I64)
+        self.kind = kind
+        self.axis = axis
+
+    def __repr__(self) -> str:
+        return f"{self.kind}.{'xyz'[self.axis]}"
+
+
+THREAD, BLOCK, BLOCK_SIZE, GRID_SIZE = (
+    tuple(Builtin(kind, axis) for axis in range(3))
+    for kind in ("thread", "block", "block_size", "grid_size")
+)
+SHARED_BYTES = Builtin("shared_bytes")  # The dynamic shared memory that the user asked for.
+
+
+class Space(Enum):
+    """Where an array lives, and so which threads see it."""
+
+    GLOBAL = "global"  # A parameter of the function.
+    SHARED = "shared"  # One for each block.
+    LOCAL = "local"  # One for each thread.
+    CONSTANT = "constant"  # Read only; holds `data`.
+
+
+@dataclass(eq=False, slots=True)
+class Array:
+    """A buffer. Rows and slices are the front end's business: accesses always index the whole.
+
+    `name` is for messages only. Sizes and strides (in elements) are constants or parameters, and
+    no strides means row-major. A shared array whose shape is `(FOREVER,)` is dynamic: all the
+    user's dynamic arrays start at the same byte, and have `SHARED_BYTES` between them. Lowering
+    gives each shared array its `offset`, in bytes, into the block's one buffer.
+    """
+
+    name: str
+    dtype: DType
+    shape: tuple[Value, ...]
+    space: Space = Space.GLOBAL
+    strides: tuple[Value, ...] | None = None
+    data: np.ndarray | None = None
+    offset: Value | None = None
+    shadow_of: Array | None = None
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_dynamic(self) -> bool:
+        return self.shape == (FOREVER,)
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    """What a failed `check` raises. `message` has a `{}` for each of its integer details.
+
+    A check that is not `required` may be dropped when nothing uses its result.
+    """
+
+    error: type[Exception]
+    message: str
+    remedy: str | None = None
+    required: bool = True
+
+    def exception(self, kernel: str, position: Position, details: list[int]) -> Exception:
+        reason = f"{self.message.format(*details)} (in kernel {kernel})"
+        return self.error(describe(reason, position, self.remedy))
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    """One operation. The module's docstring says what each name takes and gives."""
+
+    name: str
+    operands: tuple[Value, ...]
+    results: tuple[Value, ...] = ()
+    position: Position = GENERATED
+    attr: Any = None
+    array: Any = None  # An `Array` for the accesses.
+    blocks: tuple[Block, ...] = ()
+
+    @property
+    def result(self) -> Value:
+        return self.results[0]
+
+    @property
+    def indices(self) -> tuple[Value, ...]:
+        return self.operands[: self.array.ndim]
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    """A sequence of operations. It sees the values of the blocks around it."""
+
+    params: tuple[Value, ...] = ()
+    ops: list[Op] = field(default_factory=list)
+    results: tuple[Value, ...] = ()
+
+    def walk(self) -> Iterator[Op]:
+        """Every operation in program order, each before those nested in it."""
+        for op in self.ops:
+            yield op
+            for block in op.blocks:
+                yield from block.walk()
+
+
+@dataclass(eq=False, slots=True)
+class Function:
+    """A kernel, or a scalar function if its body has results. `name` is for messages only."""
+
+    name: str
+    params: tuple[Any, ...]  # Each an `Array` or a `Value`.
+    body: Block
+
+    def arrays(self) -> list[Array]:
+        """The arrays that it accesses, in order of first use."""
+        return list(dict.fromkeys(op.array for op in self.body.walk() if op.array))
