@@ -1,0 +1,88 @@
+import os
+import signal
+import stat
+import subprocess
+import sys
+import tempfile
+
+import pytest
+
+from refluent.backends import cache
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+    monkeypatch.setenv("REFLUENT_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def never():
+    raise AssertionError("built again")
+
+
+def start(script):
+    """Another process that has this module, without the wait for PyTorch."""
+    preamble = f"import os, sys; sys.path.insert(0, {os.path.dirname(cache.__file__)!r})\n"
+    return subprocess.Popen([sys.executable, "-S", "-c", f"{preamble}import cache\n{script}"])
+
+
+def test_builds_once_for_each_key():
+    assert cache.cached(("a", "bc"), lambda: b"first") == b"first"
+    assert cache.cached(("ab", "c"), lambda: b"second") == b"second"
+    assert cache.cached(("a", "bc"), never) == b"first"
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-1], lambda b: b[:-1] + b"?"])
+def test_a_damaged_entry_is_replaced(folder, damage):
+    cache.cached(("key",), lambda: b"code")
+    (entry,) = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert cache.cached(("key",), lambda: b"again") == b"again"
+    assert cache.cached(("key",), never) == b"again"
+
+
+def test_is_private_and_distrusts_what_others_could_write(folder):
+    cache.cached(("key",), lambda: b"code")
+    (entry,) = folder.iterdir()
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, entry)] == [0o700, 0o600]
+    entry.chmod(0o666)
+    assert cache.cached(("key",), lambda: b"again") == b"again"
+
+
+def test_a_folder_that_cannot_be_written_gives_way_to_a_temporary_one(tmp_path, monkeypatch):
+    (tmp_path / "home").write_text("a file, which not even root can make a folder in")
+    monkeypatch.setenv("REFLUENT_CACHE_DIR", str(tmp_path / "home" / "cache"))
+    assert cache.cached(("key",), lambda: b"code") == b"code"
+    assert cache.cached(("key",), never) == b"code"
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "home"))
+    assert cache.cached(("key",), lambda: b"uncached") == b"uncached"
+
+
+def test_concurrent_processes_only_see_whole_entries():
+    script = """
+for n in range(60):
+    code = bytes([n]) * 100_000
+    assert cache.cached((str(n),), lambda: code) == code
+    if n % 20 == 0:
+        cache.clear()
+"""
+    assert [process.wait() for process in [start(script) for _ in range(4)]] == [0] * 4
+
+
+def test_a_kill_in_mid_write_leaves_no_entry(folder):
+    killed = start("os.replace = lambda *_: os.kill(os.getpid(), 9)\ncache.cached(('k',), bytes)")
+    assert killed.wait() == -signal.SIGKILL
+    assert cache.usage().entries == 0
+    assert cache.cached(("k",), lambda: b"code") == b"code"
+    cache.clear()
+    assert not list(folder.iterdir())
+
+
+def test_usage_and_clear_leave_other_files_alone(folder):
+    cache.cached(("key",), lambda: bytes(1000))
+    (folder / "notes.txt").write_text("mine")
+    assert cache.usage() == cache.Usage(entries=1, bytes=1032)
+    cache.clear()
+    assert [path.name for path in folder.iterdir()] == ["notes.txt"]
