@@ -139,6 +139,9 @@ class Array:
     no strides means row-major. A shared array whose shape is `(FOREVER,)` is dynamic: all the
     user's dynamic arrays start at the same byte, and have `SHARED_BYTES` between them. Lowering
     gives each shared array its `offset`, in bytes, into the block's one buffer.
+
+    Distinct global arrays never overlap one that is written, unless both are marked `aliased`.
+    Offsets into a `large` array may need more than 31 bits.
     """
 
     name: str
@@ -149,6 +152,8 @@ class Array:
     data: np.ndarray | None = None
     offset: Value | None = None
     shadow_of: Array | None = None
+    aliased: bool = False
+    large: bool = False
 
     @property
     def ndim(self) -> int:
@@ -156,7 +161,7 @@ class Array:
 
     @property
     def is_dynamic(self) -> bool:
-        return self.shape == (FOREVER,)
+        return self.space is Space.SHARED and self.shape == (FOREVER,)
 
 
 @dataclass(frozen=True, slots=True)
@@ -215,11 +220,16 @@ class Block:
 
 @dataclass(eq=False, slots=True)
 class Function:
-    """A kernel, or a scalar function if its body has results. `name` is for messages only."""
+    """A kernel, or a scalar function if its body has results. `name` is for messages only.
+
+    `bounds` holds the least and greatest value that a launch may give an integer parameter or a
+    builtin.
+    """
 
     name: str
     params: tuple[Any, ...]  # Each an `Array` or a `Value`.
     body: Block
+    bounds: dict[Value, tuple[int, int]] = field(default_factory=dict)
 
     def arrays(self) -> list[Array]:
         """The arrays that it accesses, in order of first use."""

@@ -1,0 +1,174 @@
+"""Whether accesses to an array can meet on one element.
+
+An index is a thread's own if the thread's coordinates can be worked out from it. That is a fact
+about a launch's shape too: `grid(1)` repeats in a block with two axes.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from itertools import combinations
+
+from refluent.compiler.analysis.flow import nested, producer
+from refluent.compiler.analysis.ranges import Ranges
+from refluent.compiler.analysis.uniformity import variations
+from refluent.compiler.dtypes import I64
+from refluent.compiler.ir import BLOCK, GRID_SIZE, THREAD, Block, Const, Function, Op, Space, Value
+from refluent.compiler.primitives import PRIMITIVES
+
+_MOST_SITES = 64  # `distinct` compares every pair.
+
+
+class Ownership:
+    """Equal expressions get equal numbers, and rules say which numbers reveal which others."""
+
+    def __init__(self, function: Function) -> None:
+        self._variation = variations(function)
+        self._numbers: dict[Value, Hashable] = {}
+        self._expressions: dict[Hashable, int] = {}
+        self._reveals: dict[Hashable, list[tuple[Hashable, Hashable]]] = defaultdict(list)
+        self._loops = dict(nested(function.body))
+        self._sides = _sides_taken(function.body)
+        self._coordinates = [x for x in THREAD + BLOCK if function.bounds.get(x) != (0, 0)]
+        self._indices: dict[Op, tuple[Hashable, ...]] = {}
+        self._parts: dict[Op, dict[Hashable, list[Hashable]]] = {}
+        ranges = Ranges(function.bounds)
+        for op in ranges.walk(function.body):
+            if op.array is not None:
+                self._indices[op] = tuple(map(self._number, op.indices))
+                self._parts[op] = {}
+                for index in op.indices:
+                    self._split(index, ranges, self._parts[op])
+            elif op.name == "check":
+                self._numbers[op.result] = self._number(op.operands[0])
+            elif op.name in PRIMITIVES and op.result.type is I64:
+                self._numbers[op.result] = self._expression(
+                    op.name, *map(self._number, op.operands)
+                )
+                if op.name == "mod" and not self._variation[op.operands[1]]:
+                    self._pair_digits(op.result, *op.operands)
+
+    def private(self, accesses: Sequence[Op]) -> bool:
+        """Whether no two threads reach the same element through these accesses to one array."""
+        if not accesses or accesses[0].array.space is Space.LOCAL:
+            return True
+        in_block = accesses[0].array.space is Space.SHARED
+        wanted = {x for x in self._coordinates if x in THREAD or not in_block}
+        agreed = [
+            len(set(axis)) == 1 for axis in zip(*map(self._indices.get, accesses), strict=True)
+        ]
+        return all(wanted <= self._revealed(op, agreed) for op in accesses)
+
+    def distinct(self, accesses: Sequence[Op]) -> bool:
+        """Whether, in the whole launch, these accesses reach each element at most once."""
+        if len(accesses) > _MOST_SITES or not self.private(accesses):
+            return False
+        for op in accesses:
+            iterations = {loop.blocks[0].params[0] for loop in self._loops[op]}
+            if not iterations <= self._revealed(op, [True] * op.array.ndim):
+                return False
+        return all(self._apart(a, b) for a, b in combinations(accesses, 2))
+
+    def same_element(self, a: Op, b: Op) -> bool:
+        return self._indices[a] == self._indices[b]
+
+    def _apart(self, a: Op, b: Op) -> bool:
+        pairs = list(zip(self._indices[a], self._indices[b], strict=True))
+        if any(isinstance(x, Const) and isinstance(y, Const) and x != y for x, y in pairs):
+            return True
+        # The two sides of one `if` exclude each other, unless a loop brings a thread back to it.
+        sides = self._sides[b]
+        return any(
+            sides.get(branch, side) != side and (not self._loops[branch] or self.same_element(a, b))
+            for branch, side in self._sides[a].items()
+        )
+
+    def _number(self, value: Value) -> Hashable:
+        return self._numbers.get(value, value)
+
+    def _revealed(self, op: Op, axes: Sequence[bool]) -> set[Hashable]:
+        known = {index for index, used in zip(self._indices[op], axes, strict=True) if used}
+        pending = list(known)
+        while pending:
+            number = pending.pop()
+            wholes = [whole for other, whole in self._reveals.get(number, ()) if other in known]
+            fresh = {*wholes, *self._parts[op].get(number, ())} - known
+            known |= fresh
+            pending += fresh
+        return known
+
+    def _expression(self, name: str, *operands: Hashable) -> int:
+        return self._expressions.setdefault((name, *operands), len(self._expressions))
+
+    def _pair_digits(self, remainder: Value, dividend: Value, divisor: Value) -> None:
+        """A remainder and its quotient together reveal the dividend."""
+        quotients = [self._expression("floordiv", self._number(dividend), self._number(divisor))]
+        if (inner := producer(dividend, "floordiv")) and not self._variation[inner[1]]:
+            # (x // a) // b is usually written x // (a * b).
+            x, a, b = map(self._number, (*inner, divisor))
+            products: list[Hashable] = [
+                self._expression("mul", a, b),
+                self._expression("mul", b, a),
+            ]
+            if isinstance(a, Const) and isinstance(b, Const):
+                products = [Const(a.type, a.value * b.value)]
+            quotients += [self._expression("floordiv", x, product) for product in products]
+        for quotient in quotients:
+            self._reveals[self._number(remainder)].append((quotient, self._number(dividend)))
+            self._reveals[quotient].append((self._number(remainder), self._number(dividend)))
+
+    def _split(
+        self, value: Value, ranges: Ranges, parts: dict[Hashable, list[Hashable]], depth: int = 12
+    ) -> None:
+        """Notes which of its operands `value` reveals, given what holds where `ranges` stands."""
+        if value.op is None or depth == 0 or self._number(value) in parts:
+            return
+        if value.op.name != "check":
+            parts[self._number(value)] = list(map(self._number, self._operands(value.op, ranges)))
+        if value.op.name in ("check", "add", "sub", "mul", "neg", "mod", "floordiv"):
+            for operand in value.op.operands[: 1 if value.op.name == "check" else 2]:
+                self._split(operand, ranges, parts, depth - 1)
+
+    def _operands(self, op: Op, ranges: Ranges) -> Sequence[Value]:
+        if op.name == "neg":
+            return op.operands
+        if op.name not in ("add", "sub", "mul"):
+            return ()
+        for a, b in (op.operands, op.operands[::-1]):
+            if not self._variation[b]:
+                exact = ranges.interval(op.result) != op.result.type.limits
+                low, high = ranges.interval(b)
+                return (a,) if op.name != "mul" or (exact and (low > 0 or high < 0)) else ()
+            # Two digits of one number: high * base + b, with 0 <= b < base.
+            factors = producer(a, "mul") if op.name == "add" else ()
+            for digit, base in (factors, factors[::-1]) if factors else ():
+                exact = ranges.interval(a) != a.type.limits and not self._variation[base]
+                if exact and ranges.not_negative(b) and self._under(b, base, ranges):
+                    return digit, b
+        return ()
+
+    def _under(self, value: Value, limit: Value, ranges: Ranges) -> bool:
+        return ranges.at_most(value, limit, 1) or _is_grid_index_under(value, limit)
+
+
+def _is_grid_index_under(value: Value, limit: Value) -> bool:
+    """`grid(1) < gridsize(1)`, which is not linear."""
+    total, product = producer(value, "add"), producer(limit, "mul")
+    for start, thread in (total, total[::-1]) if total and product else ():
+        if thread in THREAD:
+            axis = THREAD.index(thread)
+            size = set(producer(start, "mul")) - {BLOCK[axis]}
+            return len(size) == 1 and set(product) == {GRID_SIZE[axis], *size}
+    return False
+
+
+def _sides_taken(block: Block, sides: dict[Op, int] | None = None) -> dict[Op, dict[Op, int]]:
+    """For each access, which side of each enclosing `if` it is on."""
+    found = {}
+    for op in block.ops:
+        if op.array is not None:
+            found[op] = sides or {}
+        for side, inner in enumerate(op.blocks):
+            found |= _sides_taken(inner, {**(sides or {}), op: side} if op.name == "if" else sides)
+    return found

@@ -1,0 +1,62 @@
+"""The one data race that can be seen without running: a read of what the next thread stores."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from refluent.compiler.analysis.flow import producer
+from refluent.compiler.analysis.ranges import Linear, Ranges, combine
+from refluent.compiler.ir import COLLECTIVES, THREAD, Block, Function, Op, Space, Value
+
+
+def neighbour_reads(function: Function) -> Iterator[Op]:
+    """Loads of `a[i ± 1]` where a run of threads `i` stores `a[i]` with no barrier between."""
+    ranges, reaches = Ranges(function.bounds), set(_plainly_reached(function.body))
+    seen: dict[tuple[object, ...], list[Op]] = {}
+    epoch = 0
+    for op in ranges.walk(function.body):
+        epoch += op.name in COLLECTIVES or op.name == "loop"
+        if op not in reaches or op.array.space not in (Space.GLOBAL, Space.SHARED):
+            continue
+        forms = [ranges.form(_unchecked(index)) for index in op.indices]
+        for axis, form in enumerate(forms):
+            low, high = ranges.interval(op.indices[axis])
+            if low == high or not any(form.get(thread) == 1 for thread in THREAD):
+                continue
+            for step in (-1, 1):
+                other = "load" if op.name == "store" else "store"
+                beside = _key(forms, axis, step)
+                for partner in seen.get((epoch, other, op.array, beside), ()):
+                    yield partner if other == "load" else op
+            seen.setdefault((epoch, op.name, op.array, _key(forms, axis, 0)), []).append(op)
+
+
+def _key(forms: list[Linear], axis: int, step: int) -> tuple[object, ...]:
+    shifted = [combine(form, {None: step * (k == axis)}) for k, form in enumerate(forms)]
+    return tuple(frozenset(form.items()) for form in shifted)
+
+
+def _unchecked(index: Value) -> Value:
+    """Without its check, and without wrapping round, which only moves the ends."""
+    while inner := producer(index, "check") or producer(index, "wrap") or producer(index, "mod"):
+        index = inner[0]
+    return index
+
+
+def _plainly_reached(block: Block) -> Iterator[Op]:
+    """Loads and stores under no conditions but limits on the thread's index."""
+    for op in block.ops:
+        if op.name in ("load", "store"):
+            yield op
+        elif op.name == "if" and _is_limit(op.operands[0]):
+            for side in op.blocks:
+                yield from _plainly_reached(side)
+
+
+def _is_limit(value: Value) -> bool:
+    """Whether it is made of parameters and builtins by sums, products and inequalities alone."""
+    if value.op is None:
+        return True
+    plain = value.op.name in ("and", "or", "not", "lt", "le", "add", "sub", "mul")
+    is_mask = value.op.name in ("and", "or") and value.type.is_integer
+    return plain and not is_mask and all(map(_is_limit, value.op.operands))

@@ -1,0 +1,136 @@
+"""All the derivatives of one kernel, to any order.
+
+Write the kernel as `f`, from its arrays before the launch to the written ones after it. Every
+derivative that autograd can ask for is the form `c · Dᵏf(x)[v₁, ..., vₖ]` with one place left open.
+With `c` open it is forward mode, applied k times. With a `v` open it is forward mode over the
+reverse kernel, since the form is symmetric in them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import cached_property
+
+from refluent.compiler.analysis.memory import WRITES
+from refluent.compiler.analysis.races import neighbour_reads
+from refluent.compiler.derivatives.activity import Activity
+from refluent.compiler.derivatives.atomics import localise_atomics
+from refluent.compiler.derivatives.forward import forward
+from refluent.compiler.derivatives.journal import Journal
+from refluent.compiler.derivatives.refusals import order_dependent, refuse_unsound
+from refluent.compiler.derivatives.reverse import reverse
+from refluent.compiler.derivatives.tape import count_lengths, label_loops
+from refluent.compiler.ir import Array, Function, Space, Value
+from refluent.compiler.passes.converge import converge
+from refluent.compiler.passes.pipeline import optimise, tidy
+
+
+class Kind(Enum):
+    """What a launch must put in one of a derivative's arrays."""
+
+    INPUT = auto()  # An argument as it was before the kernel ran; a copy, if it will be written.
+    WINNERS = auto()  # An argument as the kernel left it.
+    COTANGENT = auto()  # That of an argument as the kernel left it, or zeros if it only read it.
+    ZEROS = auto()
+
+
+@dataclass(frozen=True)
+class Role:
+    """`directions` numbers the `v`s along which this array is a derivative of that kind."""
+
+    kind: Kind
+    of: Array
+    directions: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A derivative's kernel. Besides the journal, its global arrays are those in `roles`."""
+
+    function: Function
+    roles: dict[Array, Role]
+    outputs: dict[Array, Array]  # Where it leaves its result for each of the kernel's arrays.
+
+    @cached_property
+    def written(self) -> frozenset[Array]:
+        return frozenset(op.array for op in self.function.body.walk() if op.name in WRITES)
+
+
+class Family:
+    """The derivatives of `kernel` in the arrays `active`. Raises `DerivativeError` to refuse."""
+
+    def __init__(self, kernel: Function, active: Collection[Array]) -> None:
+        self.active = [x for x in kernel.params if x in active]
+        changed = {op.array for op in kernel.body.walk() if op.name in WRITES}
+        self.outputs = [x for x in kernel.params if x in changed and x.dtype.is_float]
+        kernel = localise_atomics(kernel)
+        refuse_unsound(kernel, Activity(kernel, active, self.outputs), neighbour_reads(kernel))
+        together = converge(kernel)
+        kernel = label_loops(kernel if together is kernel else tidy(together))
+        if unordered := order_dependent(kernel):
+            refuse_unsound(kernel, Activity(kernel, active, self.outputs), unordered)
+        self.journal = Journal(kernel, set(unordered))
+        self._inputs = {x: Role(Kind.INPUT, x) for x in kernel.params if isinstance(x, Array)}
+        self._members: dict[tuple[bool, int], Derived] = {}
+
+    def tangent(self, order: int = 1) -> Derived:
+        """`Dᵏf(x)[v₁, ..., vₖ]`, for each written array."""
+        return self._member(False, order)
+
+    def gradient(self, order: int = 0) -> Derived:
+        """The gradient of `c · Dᵏf(x)[v₁, ..., vₖ]`, for each active array."""
+        return self._member(True, order)
+
+    def counting(self, lengths: list[Value]) -> Derived:
+        """Finds how long these tapes must be. Its one output is an array of the lengths."""
+        function, counts = count_lengths(self.journal.reader, lengths)
+        return _finished(
+            function, self._inputs | {counts: Role(Kind.ZEROS, counts)}, {counts: counts}
+        )
+
+    def _member(self, reversed: bool, order: int) -> Derived:
+        if (reversed, order) not in self._members:
+            if order > 0:
+                member = self._along_one_more(self._member(reversed, order - 1), order - 1)
+            elif reversed:
+                member = self._reverse()
+            else:
+                member = Derived(self.journal.reader, self._inputs, {x: x for x in self.outputs})
+            self._members[reversed, order] = member
+        return self._members[reversed, order]
+
+    def _reverse(self) -> Derived:
+        made = reverse(self.journal.reader, self.active, self.outputs)
+        roles = dict(self._inputs)
+        for kind, arrays in (
+            (Kind.INPUT, made.copies),
+            (Kind.WINNERS, made.winners),
+            (Kind.COTANGENT, made.shadows),
+        ):
+            roles |= {new: Role(kind, of) for of, new in arrays.items()}
+        outputs = {x: made.shadows[x] for x in self.active if x in made.shadows}
+        return _finished(made.function, roles, outputs)
+
+    def _along_one_more(self, base: Derived, direction: int) -> Derived:
+        seeds = [
+            array
+            for array, role in base.roles.items()
+            if role.kind is Kind.INPUT and role.of in self.active and not role.directions
+        ]
+        function, shadows, locks = forward(base.function, seeds, base.outputs.values())
+        roles = base.roles | {locks: Role(Kind.ZEROS, locks)}
+        for array, role in base.roles.items():
+            if array in shadows:
+                roles[shadows[array]] = replace(role, directions=(*role.directions, direction))
+        outputs = {x: shadows[output] for x, output in base.outputs.items() if output in shadows}
+        return _finished(function, roles, outputs)
+
+
+def _finished(function: Function, roles: dict[Array, Role], outputs: dict[Array, Array]) -> Derived:
+    wanted = set(outputs.values())
+    scratch = {x for x in function.params if isinstance(x, Array) and x.space is Space.GLOBAL}
+    function = optimise(function, scratch - wanted)
+    used = wanted.union(function.arrays())
+    return Derived(function, {x: role for x, role in roles.items() if x in used}, outputs)

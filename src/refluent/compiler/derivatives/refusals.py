@@ -1,0 +1,136 @@
+"""Finds what depends on the order in which threads run, and refuses what has no sure derivative."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import product
+
+from refluent.compiler.analysis.flow import uses
+from refluent.compiler.analysis.memory import WRITES, polls, storage, written
+from refluent.compiler.analysis.ownership import Ownership
+from refluent.compiler.derivatives.activity import Activity
+from refluent.compiler.derivatives.rules import SELECTING
+from refluent.compiler.errors import DerivativeError
+from refluent.compiler.ir import BLOCK_COLLECTIVES, Array, Block, Const, Function, Op, Space
+
+_SPLIT = (
+    "Put a barrier between the write and the read, or split the kernel into two launches. To sum "
+    "across blocks use simt.atomic.add; if the value needs no derivative, wrap it in simt.detach."
+)
+
+
+def order_dependent(function: Function) -> list[Op]:
+    """The loads and atomics whose results a second run of the same launch might not repeat."""
+    changing, used = written(function.body), set(uses(function.body))
+    ops = list(function.body.walk())
+    found = [op for op in ops if op.name == "atomic" and op.result in used]
+    found += [load for op in ops for load in polls(op, changing)]
+    signals = {*found, *(op for op in ops if op.name == "fence")}
+    contested = {
+        storage(op.array)
+        for op in ops
+        if op.name == "atomic" and not op.array.dtype.is_float and op.attr in ("exch", "cas")
+    }
+    if not signals and not contested:
+        return []
+    accesses = _by_array(ops)
+    ownership = Ownership(function)
+    after_signal = set(_loads_after(function.body, signals, [False, False]))
+    for op in ops:
+        if op.name == "load" and storage(op.array) in changing:
+            exposed = op in after_signal or storage(op.array) in contested
+            if exposed and not ownership.private(accesses[op.array]):
+                found.append(op)
+    return list(dict.fromkeys(found))
+
+
+def _loads_after(block: Block, signals: set[Op], signalled: list[bool]) -> Iterator[Op]:
+    """Loads that a signal can come before: for shared memory, with no barrier since.
+
+    `signalled` holds whether there has been one at all, and whether since the last barrier.
+    """
+    for op in block.ops:
+        if op.name == "load" and signalled[op.array.space is Space.SHARED]:
+            yield op
+        if op.name in BLOCK_COLLECTIVES:
+            signalled[1] = False
+        within = any(inner in signals for body in op.blocks for inner in body.walk())
+        if op in signals or (within and op.name == "loop"):
+            signalled[:] = True, True
+        before = list(signalled)
+        for inner in op.blocks:
+            state = list(before)
+            yield from _loads_after(inner, signals, state)
+            signalled[:] = (a or b for a, b in zip(signalled, state, strict=True))
+
+
+def refuse_unsound(function: Function, activity: Activity, unordered: Iterable[Op]) -> None:
+    """Raises `DerivativeError` unless the derivative of `function` is sure to be right.
+
+    `unordered` are the reads whose results depend on the order in which threads run.
+    """
+    for op in unordered:
+        if op.result in activity:
+            raise DerivativeError(
+                f"Cannot differentiate kernel {function.name}: this line reads a value from "
+                f"`{op.array.name}` that another thread may have written, with no barrier or "
+                "shuffle between them, so its derivative depends on the order in which threads run.",
+                op.position,
+                _SPLIT,
+            )
+    ops = list(function.body.walk())
+    for array, accesses in _by_array(ops).items():
+        if array in activity:
+            _refuse_atomics(function.name, [op for op in accesses if op.name == "atomic"])
+        if array.aliased and activity.varied and any(op.name in WRITES for op in accesses):
+            raise DerivativeError(
+                f"Cannot differentiate kernel {function.name}: it writes `{array.name}`, which "
+                "partly overlaps another argument.",
+                next(op.position for op in accesses if op.name in WRITES),
+                "Pass a clone of one of them, or the very same view for both.",
+            )
+    _refuse_bitcasts(function.name, [op for op in ops if op.name == "bitcast"], activity)
+
+
+def _refuse_atomics(kernel: str, atomics: list[Op]) -> None:
+    for op in atomics:
+        if op.attr == "cas":
+            raise DerivativeError(
+                f"Cannot differentiate kernel {kernel}: which thread's compare-and-swap changes "
+                f"`{op.array.name}` depends on the order in which threads run.",
+                op.position,
+                "Use simt.atomic.add, max or min, which have derivatives.",
+            )
+    adds = [op for op in atomics if op.attr == "add"]
+    for choice, add in product((op for op in atomics if op.attr in SELECTING), adds):
+        pairs = zip(choice.indices, add.indices, strict=True)
+        if not any(isinstance(a, Const) and isinstance(b, Const) and a != b for a, b in pairs):
+            raise DerivativeError(
+                f"Cannot differentiate kernel {kernel}: atomic.{choice.attr} and atomic.add may "
+                f"both change one element of `{add.array.name}`, which hides the operand that won.",
+                add.position,
+                "Give each its own array, or its own constant index.",
+            )
+
+
+def _refuse_bitcasts(kernel: str, bitcasts: list[Op], activity: Activity) -> None:
+    """Floats rebuilt from the bits of a differentiable one would lose their derivative."""
+    if any(op.operands[0] in activity.varied for op in bitcasts):
+        for op in bitcasts:
+            if op.result in activity.useful:
+                raise DerivativeError(
+                    f"Cannot differentiate kernel {kernel}: this line makes a float from bits that "
+                    "may be a differentiable value's.",
+                    op.position,
+                    "Give the device function its own rule with @function.derivative, or wrap the "
+                    "value in simt.detach.",
+                )
+
+
+def _by_array(ops: list[Op]) -> dict[Array, list[Op]]:
+    accesses = defaultdict(list)
+    for op in ops:
+        if op.array is not None:
+            accesses[op.array].append(op)
+    return accesses

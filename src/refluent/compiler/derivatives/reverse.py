@@ -1,0 +1,184 @@
+"""Reverse mode: one launch of the kernel's own shape, which replays it and then sweeps it backwards.
+
+In the sweep a load adds to the shadow of its array, a store takes the shadow and leaves zero, and
+a barrier stays a barrier. Each branch and each iteration is recomputed just before it is swept, so
+only what loops carry is ever stored.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from refluent.compiler.analysis.uniformity import IN_WARP, variations
+from refluent.compiler.derivatives.activity import Activity
+from refluent.compiler.derivatives.replay import FirstRun, Memory, Recomputation
+from refluent.compiler.derivatives.rules import active_operands, times_partial, total
+from refluent.compiler.derivatives.shadows import Shadows
+from refluent.compiler.derivatives.shuffles import unshuffle
+from refluent.compiler.derivatives.tape import label_loops
+from refluent.compiler.ir import (
+    BLOCK_COLLECTIVES,
+    COLLECTIVES,
+    TRUE,
+    Array,
+    Block,
+    Function,
+    Op,
+    Space,
+    Value,
+)
+from refluent.compiler.passes.pipeline import optimise
+from refluent.compiler.passes.rewrite import Values, zero
+from refluent.compiler.primitives import PRIMITIVES
+
+Cotangents = dict[Value, Value]
+
+
+@dataclass(frozen=True)
+class Reversed:
+    """A reverse kernel, and its new parameters by the array that each belongs to."""
+
+    function: Function
+    shadows: dict[Array, Array]  # Cotangents going in, and coming out.
+    copies: dict[Array, Array]  # Of written arrays, as they were before the launch.
+    winners: dict[Array, Array]  # Of arrays with selecting atomics, as they were after it.
+
+
+def reverse(function: Function, inputs: Collection[Array], outputs: Collection[Array]) -> Reversed:
+    """`function` must be converged and repeatable, with its loops labelled."""
+    memory = Memory(function)
+    activity = Activity(memory.function, inputs, outputs)
+    shadows = Shadows(memory.function, activity, inputs)
+    b = _Sweep(memory, activity, shadows)
+    shadows.clear(b)
+    b.block.ops += FirstRun(memory).run(memory.function).body.ops
+    b.sweep(memory.function.body, {})
+
+    def parameters(arrays: dict[Array, Array]) -> dict[Array, Array]:
+        return {x: new for x, new in arrays.items() if x.space is Space.GLOBAL}
+
+    added = [parameters(arrays) for arrays in (shadows.arrays, memory.copies, shadows.winners)]
+    params = (*function.params, *(new for arrays in added for new in arrays.values()))
+    return Reversed(replace(function, params=params, body=b.block), *added)
+
+
+def pullback(function: Function, wanted: Sequence[bool]) -> Function:
+    """The reverse of a scalar function without loops.
+
+    It takes the function's parameters and a cotangent for each float result, and gives the gradient
+    of each wanted parameter.
+    """
+    function = label_loops(function)
+    inputs = [param for param, wants in zip(function.params, wanted, strict=True) if wants]
+    outputs = [result for result in function.body.results if result.type.is_float]
+    seeds = [Value(output.type) for output in outputs]
+    activity = Activity(function, inputs, outputs)
+    b = _Sweep(Memory(function), activity, Shadows(function, activity, ()))
+    found = b.sweep(function.body, b.seeded(outputs, seeds))
+    b.block.results = tuple(found.get(param) or zero(param.type) for param in inputs)
+    return optimise(replace(function, params=(*function.params, *seeds), body=b.block))
+
+
+class _Sweep(Recomputation):
+    """Cotangents are keyed by the kernel's values, and a missing one is zero."""
+
+    def __init__(self, memory: Memory, activity: Activity, shadows: Shadows) -> None:
+        super().__init__(memory)
+        self.activity = activity
+        self.shadows = shadows
+        shuffles = any(op.name == "shuffle" for op in memory.function.body.walk())
+        self.variation = variations(memory.function) if shuffles else {}
+
+    def add(self, cotangents: Cotangents, value: Value, amount: Value | None) -> None:
+        if value in self.activity and (both := total(self, (cotangents.get(value), amount))):
+            cotangents[value] = both
+
+    def seeded(self, values: Values, amounts: Sequence[Value | None]) -> Cotangents:
+        cotangents: Cotangents = {}
+        for value, amount in zip(values, amounts, strict=True):
+            self.add(cotangents, value, amount)
+        return cotangents
+
+    def sweep(
+        self, block: Block, cotangents: Cotangents, *arguments: Value, loop: Op | None = None
+    ) -> Cotangents:
+        """From the cotangents of a block's results to those of the values that it was given."""
+        self.recompute(block, *arguments, loop=loop)
+        for op in reversed(block.ops):
+            self.position = op.position
+            given = [cotangents.pop(result, None) for result in op.results]
+            if op.name == "if":
+                self.sweep_if(op, given, cotangents)
+            elif op.name == "loop":
+                self.sweep_loop(op, given, cotangents)
+            else:
+                self.sweep_op(op, given[0] if given else None, cotangents)
+        return cotangents
+
+    def sweep_op(self, op: Op, given: Value | None, cotangents: Cotangents) -> None:
+        if op.name in COLLECTIVES:
+            name = "barrier" if op.name in BLOCK_COLLECTIVES else "warp_barrier"
+            self.emit(name, attr=self.shadows.exchanged | frozenset(self.tiles.values()))
+        if op.name in ("store", "atomic") and op.array in self.activity:
+            self.add(cotangents, op.operands[-1], self.shadows.of_write(self, op))
+        if given is None:
+            return
+        if op.name in PRIMITIVES:
+            for index, operand in active_operands(op, self.activity):
+                amount = times_partial(self, op, index, given)
+                self.add(cotangents, operand, self.cast(amount, operand.type))
+        elif op.name == "load":
+            self.shadows.add_for_load(self, op, given)
+        elif op.name == "shuffle":
+            value, n = op.operands
+            uniform = not self.variation[n] & IN_WARP
+            self.add(cotangents, value, unshuffle(self, op.attr, given, self.new(n), uniform))
+        else:
+            assert op.name in ("check", "keep")
+            if (
+                op.name == "keep"
+                and op.operands[0].op
+                and self.memory.needs_tape(op.operands[0].op)
+            ):
+                self.bind(op.operands[:1], self.all_new(op.results))
+            self.add(cotangents, op.operands[0], given)
+
+    def sweep_if(self, op: Op, given: list[Value | None], cotangents: Cotangents) -> None:
+        condition, sides, found = self.new(op.operands[0]), (Block(), Block()), []
+        for side, block in zip(sides, op.blocks, strict=True):
+            with self.inside(side):
+                found.append(self.sweep(block, self.seeded(block.results, given)))
+        outer = list({**found[0], **found[1]})
+        for side, amounts in zip(sides, found, strict=True):
+            side.results = tuple(amounts.get(value) or zero(value.type) for value in outer)
+        self.position = op.position
+        results = self.emit("if", (condition,), [value.type for value in outer], blocks=sides)
+        for value, amount in zip(outer, results, strict=True):
+            self.add(cotangents, value, amount)
+
+    def sweep_loop(self, op: Op, given: list[Value | None], cotangents: Cotangents) -> None:
+        (body,) = op.blocks
+        trips, tapes = self.taped[op]
+        carried = body.params[1:]
+        active = [
+            k for k, x in enumerate(carried) if x in self.activity or op.results[k] in self.activity
+        ]
+        step, flowing = Value(trips.type), [Value(carried[k].type) for k in active]
+        with self.inside(Block()) as block:
+            iteration = (self.term(trips) - 1 - step).value
+            entering = [self.load(array, (iteration,)) for array in tapes]
+            seeds = self.seeded([body.results[1 + k] for k in active], flowing)
+            found = self.sweep(body, seeds, iteration, *entering, loop=op)
+            earlier = [found.pop(carried[k], None) or zero(carried[k].type) for k in active]
+            # What is left belongs to values from before the loop, and is summed over iterations.
+            sums = [Value(value.type) for value in found]
+            added = [self.apply("add", *pair) for pair in zip(sums, found.values(), strict=True)]
+        block.params, block.results = (step, *flowing, *sums), (TRUE, *earlier, *added)
+        initial = [given[k] or zero(carried[k].type) for k in active]
+        initial += [cotangents.pop(value, None) or zero(value.type) for value in found]
+        self.position = op.position
+        results = self.emit("loop", (trips, *initial), [x.type for x in initial], blocks=(block,))
+        targets = (*(op.operands[1 + k] for k in active), *found)
+        for value, amount in zip(targets, results, strict=True):
+            self.add(cotangents, value, amount)

@@ -1,0 +1,55 @@
+"""What both modes share: applying a primitive's partials, and the arrays that hold derivatives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from refluent.compiler.builder import Term
+from refluent.compiler.derivatives.activity import Activity
+from refluent.compiler.dtypes import BOOL
+from refluent.compiler.ir import Array, Op, Value
+from refluent.compiler.passes.rewrite import Rewriter
+from refluent.compiler.primitives import PRIMITIVES
+
+# Atomics that leave one of their operands in memory, rather than a sum of them.
+SELECTING = frozenset({"max", "min", "nanmax", "nanmin", "exch"})
+
+
+def active_operands(op: Op, activity: Activity) -> Iterator[tuple[int, Value]]:
+    """The operands of a primitive that its derivative passes through."""
+    for index, partial in enumerate(PRIMITIVES[op.name].partials):
+        if partial and op.operands[index] in activity:
+            yield index, op.operands[index]
+
+
+def times_partial(b: Rewriter, op: Op, index: int, direction: Value) -> Value:
+    """A tangent or a cotangent, times the partial derivative of `op` in one operand."""
+    rule = PRIMITIVES[op.name].partials[index]
+    assert rule is not None
+    partial = rule(*map(b.term, b.all_new((op.result, *op.operands))))
+    if not isinstance(partial, Term):
+        return direction if partial == 1 else b.apply("scale", direction, partial)
+    if partial.type is BOOL:
+        return partial.select(direction, 0).value
+    return b.apply("scale", direction, partial.value)
+
+
+def total(b: Rewriter, values: Iterable[Value | None]) -> Value | None:
+    """A sum in which `None` is zero."""
+    result = None
+    for value in values:
+        if value is not None:
+            result = value if result is None else b.apply("add", result, value)
+    return result
+
+
+def companion(array: Array, prefix: str) -> Array:
+    """A dense array of the same shape, in at least single precision."""
+    name, dtype = f"{prefix}_{array.name}", array.dtype.computed
+    return replace(array, name=name, dtype=dtype, strides=None, shadow_of=array)
+
+
+def as_stored(b: Rewriter, array: Array, value: Value) -> Value:
+    """`value` as it would be after a trip through `array`."""
+    return value if array.dtype is value.type else b.apply(f"round_{array.dtype!r}", value)

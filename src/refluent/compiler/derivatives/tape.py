@@ -1,0 +1,207 @@
+"""Tapes: where a thread keeps values that a derivative will need and cannot compute again.
+
+A tape is a local array with one element for each iteration of a loop, so dead code elimination
+drops the ones that nothing reads. Its length is a parameter, which a launch first bounds or counts.
+`TapeLayout` then moves the tapes that remain to global memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from refluent.compiler.analysis.intervals import Interval
+from refluent.compiler.analysis.ranges import Ranges
+from refluent.compiler.dtypes import I64, DType
+from refluent.compiler.errors import DerivativeError
+from refluent.compiler.ir import (
+    BLOCK_SIZE,
+    GRID_SIZE,
+    Array,
+    Const,
+    Fault,
+    Function,
+    Op,
+    Space,
+    Value,
+)
+from refluent.compiler.passes.loops import solve_recurrences
+from refluent.compiler.passes.promote import promote, variable
+from refluent.compiler.passes.rewrite import Rewriter, Values
+from refluent.compiler.passes.simplify import simplify
+
+ONCE = Const(I64, 1)
+
+_OVERRUN = Fault(
+    DerivativeError,
+    "A loop ran more than {} times while its derivative was taken, though fewer when it was counted",
+    "The kernel probably has a data race; @simt.jit(debug=True) finds those.",
+    required=False,
+)
+
+
+@dataclass(eq=False)
+class Lengths:
+    """A loop's label: the most iterations in one run of it, and in all of a thread's runs."""
+
+    run: Value = field(default_factory=lambda: Value(I64))
+    overall: Value = field(default_factory=lambda: Value(I64))
+
+
+def label_loops(function: Function) -> Function:
+    labelled = Rewriter().run(function)
+    for op in labelled.body.walk():
+        if op.name == "loop":
+            op.attr = Lengths()
+    return labelled
+
+
+def tape(type: DType, length: Value) -> Array:
+    return Array("tape", type, (length,), Space.LOCAL)
+
+
+def is_tape(array: Array) -> bool:
+    return array.space is Space.LOCAL and not all(isinstance(n, Const) for n in array.shape)
+
+
+def mark(function: Function, sites: Collection[Op]) -> Function:
+    """Passes the result of each site through `keep(value, position)`, whose `attr` is a tape.
+
+    The position counts the thread's iterations of the loop around the site.
+    """
+    if not sites:
+        return function
+    return simplify(
+        solve_recurrences(promote(solve_recurrences(promote(_Marking(sites).run(function)))))
+    )
+
+
+class _Marking(Rewriter):
+    def __init__(self, sites: Collection[Op]) -> None:
+        super().__init__()
+        self.sites = sites
+        self.place: tuple[Value, Value] = Const(I64, 0), ONCE  # The position, and the length.
+
+    def rewrite(self, op: Op) -> Values:
+        if op.name == "loop" and any(inner in self.sites for inner in op.blocks[0].walk()):
+            return self.numbered_loop(op)
+        results = super().rewrite(op)
+        if op not in self.sites:
+            return results
+        position, length = self.place
+        type = op.result.type
+        return self.emit("keep", (results[0], position), (type,), tape(type, length))
+
+    def numbered_loop(self, op: Op) -> Values:
+        outer, counter = self.place, variable(I64)
+
+        def body(*params: Value) -> Values:
+            position = self.load(counter, ())
+            self.store(counter, (), self.apply("add", position, 1))
+            self.place = position, op.attr.overall
+            return self.inline(op.blocks[0], *params)
+
+        results = self.like_loop(op, self.all_new(op.operands), body)
+        self.place = outer
+        return results
+
+
+def bound_lengths(function: Function, known: Mapping[Value, Interval]) -> dict[Value, Interval]:
+    """What each label's lengths lie within, for a launch with these parameters, whatever the data."""
+    ranges = Ranges({**function.bounds, **known})
+    found: dict[Value, Interval] = {}
+    around: dict[Op, Interval] = {}
+    for op in ranges.walk(function.body):
+        if op.name == "loop":
+            low, high = (max(0, n) for n in ranges.interval(op.operands[0]))
+            low *= isinstance(op.blocks[0].results[0], Const)
+            fewest, most = around.get(op, (1, 1))
+            found[op.attr.run], found[op.attr.overall] = (low, high), (low * fewest, high * most)
+            around.update(dict.fromkeys(op.blocks[0].walk(), found[op.attr.overall]))
+    return found
+
+
+def count_lengths(function: Function, lengths: Values) -> tuple[Function, Array]:
+    """Makes `function` also raise each element of a new array to the length that it needs."""
+    counts = Array("counts", I64, (Const(I64, len(lengths)),))
+    b = _Counting(lengths)
+    b.inline(function.body)
+    for index, length in enumerate(lengths):
+        b.report(counts, Const(I64, index), b.load(b.counters[length], ()))
+    return replace(function, params=(*function.params, counts), body=b.block), counts
+
+
+class _Counting(Rewriter):
+    def __init__(self, lengths: Values) -> None:
+        super().__init__()
+        self.counters = {length: variable(I64) for length in lengths}
+
+    def rewrite(self, op: Op) -> Values:
+        if not isinstance(op.attr, Lengths):
+            return super().rewrite(op)
+
+        def body(iteration: Value, *carried: Value) -> Values:
+            if run := self.counters.get(op.attr.run):
+                longest = self.term(self.load(run, ())).apply("max", self.term(iteration) + 1)
+                self.store(run, (), longest.value)
+            if overall := self.counters.get(op.attr.overall):
+                self.store(overall, (), self.apply("add", self.load(overall, ()), 1))
+            return self.inline(op.blocks[0], iteration, *carried)
+
+        return self.like_loop(op, self.all_new(op.operands), body)
+
+    def report(self, counts: Array, index: Value, needed: Value) -> None:
+        def raise_count() -> None:
+            self.atomic("max", counts, (index,), needed)
+
+        self.branch(self.apply("lt", self.load(counts, (index,)), needed), raise_count)
+
+
+class TapeLayout:
+    """Tapes of one length and type share a global array `[block, position, tape, thread]`."""
+
+    def __init__(self, tapes: Iterable[Array]) -> None:
+        groups: dict[tuple[Value, DType], list[Array]] = {}
+        for array in tapes:
+            groups.setdefault((array.shape[0], array.dtype), []).append(array)
+        self.threads = Value(I64)  # In a block.
+        self.arrays: list[Array] = []
+        self._places: dict[Array, tuple[Array, Value]] = {}
+        for (length, type), group in groups.items():
+            shape = (GRID_SIZE[0], length, Const(I64, len(group)), self.threads)
+            self.arrays.append(Array("tape", type, shape))
+            self._places |= {x: (self.arrays[-1], Const(I64, k)) for k, x in enumerate(group)}
+        self.lengths = [x for x in dict.fromkeys(length for length, _ in groups) if x != ONCE]
+
+    def apply(self, function: Function, *, drop_overruns: bool = False) -> Function:
+        """An access past a tape's end is a fault, or with `drop_overruns` a store is skipped."""
+        if not self.arrays:
+            return function
+        moved = _Moving(self._places, drop_overruns).run(function)
+        params = (*function.params, *self.arrays, *self.lengths, self.threads)
+        bounds = function.bounds | dict.fromkeys(self.lengths, (0, 2**31 - 1))
+        sizes = [function.bounds[size] for size in BLOCK_SIZE]
+        bounds[self.threads] = tuple(a * b * c for a, b, c in zip(*sizes, strict=True))  # type: ignore[assignment]
+        return replace(moved, params=params, bounds=bounds)
+
+
+class _Moving(Rewriter):
+    def __init__(self, places: dict[Array, tuple[Array, Value]], drop_overruns: bool) -> None:
+        super().__init__()
+        self.places = places
+        self.drop_overruns = drop_overruns
+
+    def rewrite(self, op: Op) -> Values:
+        if op.array not in self.places:
+            return super().rewrite(op)
+        array, slot = self.places[op.array]
+        position, *value = self.all_new(op.operands)
+        fits = self.apply("below", position, array.shape[1])
+
+        def access(position: Value) -> Values:
+            indices = (self.block_in_grid().value, position, slot, self.thread_in_block().value)
+            return self.like(op, (*indices, *value), array)
+
+        if self.drop_overruns:
+            return self.branch(fits, lambda: access(position))
+        return access(self.check(position, fits, _OVERRUN, array.shape[1]))

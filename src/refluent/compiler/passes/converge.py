@@ -1,0 +1,120 @@
+"""Makes all threads reach each barrier and warp operation together.
+
+A thread that has returned, or skips a branch, now tags along: it follows the control flow and
+computes primitives, but touches no memory and has no vote. After this a reverse sweep can mirror
+the barriers, and a CPU can run the code between two barriers as a loop over threads.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from itertools import groupby
+
+from refluent.compiler.analysis.flow import contains, deciders, uses
+from refluent.compiler.analysis.uniformity import IN_BLOCK, IN_WARP, variations
+from refluent.compiler.dtypes import I64
+from refluent.compiler.ir import (
+    BLOCK_COLLECTIVES,
+    COLLECTIVES,
+    FOREVER,
+    TRUE,
+    Block,
+    Function,
+    Op,
+    Value,
+)
+from refluent.compiler.passes.rewrite import Rewriter, Values, zero
+from refluent.compiler.primitives import PRIMITIVES
+
+
+def converge(function: Function, *, whole_block: bool = False) -> Function:
+    """With `whole_block`, warp operations too are reached by the whole block together."""
+    if not any(op.name in COLLECTIVES for op in function.body.walk()):
+        return function
+    return _Convergence(function, whole_block).run(function)
+
+
+class _Convergence(Rewriter):
+    def __init__(self, function: Function, whole_block: bool) -> None:
+        super().__init__()
+        self.whole_block = whole_block
+        self.variation = variations(function, converged=True)
+        self.uses = Counter(uses(function.body))
+        self.active: Value = TRUE  # Whether this thread would really be here.
+
+    def under(self, active: Value, block: Block, *arguments: Value) -> Values:
+        outer, self.active = self.active, active
+        results = self.inline(block, *arguments)
+        self.active = outer
+        return results
+
+    def rewrite_all(self, ops: list[Op]) -> None:  # type: ignore[override]
+        if self.active == TRUE:
+            return super().rewrite_all(ops)
+        for collective, group in groupby(ops, lambda op: contains(op, COLLECTIVES)):
+            if collective:
+                super().rewrite_all(group)
+            else:
+                self.guard(list(group))
+
+    def guard(self, ops: list[Op]) -> None:
+        """Runs `ops` for active threads only, except the primitives that need nothing from them."""
+        guarded, private = Block(), set()
+        for op in ops:
+            if op.name in PRIMITIVES and private.isdisjoint(op.operands):
+                super().rewrite_all([op])
+            else:
+                guarded.ops.append(op)
+                private.update(op.results)
+        inner = Counter(uses(guarded))
+        guarded.results = tuple(
+            x for op in guarded.ops for x in op.results if self.uses[x] > inner[x]
+        )
+        if guarded.ops:
+            skipped = [zero(x.type) for x in guarded.results]
+            results = self.branch(self.active, lambda: self.under(TRUE, guarded), lambda: skipped)
+            self.bind(guarded.results, results)
+
+    def rewrite(self, op: Op) -> Values:
+        if op.name in ("block_count", "ballot"):
+            return self.like(op, [self.apply("and", self.new(op.operands[0]), self.active)])
+        if not op.blocks or not contains(op, COLLECTIVES):
+            return super().rewrite(op)
+        in_block = self.whole_block or contains(op, BLOCK_COLLECTIVES)
+        across = IN_BLOCK if in_block else IN_WARP
+        if any(self.variation[x] & across for x in deciders(op)):
+            return self.both_sides(op) if op.name == "if" else self.until_all_done(op, in_block)
+        if op.operands[0] == FOREVER and self.active != TRUE:
+            # It might never end if it ran with nobody in it.
+            initial, copy = self.all_new(op.operands[1:]), super().rewrite
+            return self.branch(
+                self.anyone(self.active, in_block), lambda: copy(op), lambda: initial
+            )
+        return super().rewrite(op)
+
+    def both_sides(self, op: Op) -> Values:
+        condition = self.term(self.new(op.operands[0]))
+        then = self.under((condition & self.active).value, op.blocks[0])
+        otherwise = self.under((~condition & self.active).value, op.blocks[1])
+        return [condition.select(a, b).value for a, b in zip(then, otherwise, strict=True)]
+
+    def until_all_done(self, op: Op, in_block: bool) -> Values:
+        count, *initial = self.all_new(op.operands)
+
+        def within_count(live: Value, iteration: Value) -> Value:
+            return self.apply("and", live, self.apply("lt", iteration, count))
+
+        def body(iteration: Value, live: Value, *carried: Value) -> Values:
+            iteration = self.cast(iteration, count.type)
+            go_on, *after = self.under(live, op.blocks[0], iteration, *carried)
+            kept = [self.apply("select", live, a, b) for a, b in zip(after, carried, strict=True)]
+            live = within_count(self.apply("and", live, go_on), self.apply("add", iteration, 1))
+            return self.anyone(live, in_block), live, *kept
+
+        # A count that all threads share still limits the loop, and so the size of its tape.
+        limit = FOREVER if self.variation[op.operands[0]] & IN_BLOCK else count
+        return self.loop(limit, (within_count(self.active, zero(count.type)), *initial), body)[1:]
+
+    def anyone(self, condition: Value, in_block: bool) -> Value:
+        (votes,) = self.emit("block_count" if in_block else "ballot", (condition,), (I64,))
+        return self.apply("ne", votes, 0)

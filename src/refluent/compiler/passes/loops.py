@@ -1,0 +1,160 @@
+"""Loop optimisations: closed forms for carried values, hoisting, and unrolling."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from refluent.compiler.analysis.flow import contains, producer, uses
+from refluent.compiler.analysis.memory import storage, written
+from refluent.compiler.ir import COLLECTIVES, TRUE, Block, Const, Function, Op, Value
+from refluent.compiler.passes.rewrite import Rewriter, Values, zero
+from refluent.compiler.primitives import PRIMITIVES
+
+_MOST_TRIPS_UNROLLED = 32
+_MOST_OPS_UNROLLED = 400
+
+
+def size(block: Block) -> int:
+    return sum(1 for _ in block.walk())
+
+
+def defined_in(block: Block) -> set[Value]:
+    found = set(block.params)
+    for op in block.walk():
+        found.update(op.results, *(inner.params for inner in op.blocks))
+    return found
+
+
+def solve_recurrences(function: Function) -> Function:
+    """A carried value that never changes, or an integer with a fixed step, need not be carried."""
+    return _Recurrences().run(function)
+
+
+class _Recurrences(Rewriter):
+    def rewrite(self, op: Op) -> Values:
+        if op.name != "loop":
+            return super().rewrite(op)
+        (body,) = op.blocks
+        count, *initial = self.all_new(op.operands)
+        inner = defined_in(body)
+        steps = [_step(*x, inner) for x in zip(op.operands[1:], body.params[1:], body.results[1:])]  # noqa: B905
+
+        def after(trips: Callable[[], Value], carried: Values, exact: bool) -> list[Value]:
+            values = []
+            for start, step, value in zip(initial, steps, carried, strict=True):
+                if step is _UNCHANGED:
+                    value = start
+                elif step is not None and exact:
+                    travelled = self.term(trips()).cast(start.type) * self.new(step)
+                    value = (travelled + start).value
+                values.append(value)
+            return values
+
+        def write(iteration: Value, *carried: Value) -> Values:
+            return self.inline(body, iteration, *after(lambda: iteration, carried, exact=True))
+
+        results = self.like_loop(op, (count, *initial), write)
+        return after(lambda: self.apply("max", count, 0), results, exact=body.results[0] == TRUE)
+
+
+_UNCHANGED = Value(TRUE.type)
+
+
+def _step(initial: Value, before: Value, after: Value, inner: set[Value]) -> Value | None:
+    if after is before or after == initial:
+        return _UNCHANGED
+    terms = producer(after, "add") if after.type.is_integer else ()
+    for first, step in (terms, terms[::-1]) if terms else ():
+        if first is before and step not in inner:
+            return step
+    return None
+
+
+def hoist(function: Function) -> Function:
+    """Moves out of a loop what every iteration would compute alike.
+
+    The gradient of a load that is hoisted then gathers in a register, not in memory.
+    """
+    return _Hoisting(function).run(function)
+
+
+class _Hoisting(Rewriter):
+    def __init__(self, function: Function) -> None:
+        super().__init__()
+        self.changing = written(function.body)
+
+    def rewrite(self, op: Op) -> Values:
+        results = super().rewrite(op)
+        if op.name == "loop":
+            loop = self.block.ops.pop()
+            self._empty_into_block(loop)
+            self.block.ops.append(loop)
+        return results
+
+    def _empty_into_block(self, loop: Op) -> None:
+        (body,) = loop.blocks
+        stuck, risky = defined_in(body), set()
+        guarded, rest = Block(), []
+        for op in body.ops:
+            if not self._movable(op) or not stuck.isdisjoint(op.operands):
+                rest.append(op)
+                continue
+            stuck.difference_update(op.results)
+            if op.name in PRIMITIVES and risky.isdisjoint(op.operands):
+                self.block.ops.append(op)
+            else:
+                risky.update(op.results)
+                guarded.ops.append(op)
+        body.ops = rest
+        if guarded.ops:
+            # Loads and checks run only if the loop does.
+            used = set(uses(body))
+            wanted = [x for op in guarded.ops for x in op.results if x in used]
+
+            def compute() -> Values:
+                self.rewrite_all(guarded.ops)
+                return self.all_new(wanted)
+
+            runs = self.apply("lt", 0, loop.operands[0])
+            hoisted = self.branch(runs, compute, lambda: [zero(x.type) for x in wanted])
+            _substitute(body, dict(zip(wanted, hoisted, strict=True)))
+
+    def _movable(self, op: Op) -> bool:
+        if op.name == "load":
+            return storage(op.array) not in self.changing
+        return op.name in PRIMITIVES or op.name == "check"
+
+
+def _substitute(block: Block, values: dict[Value, Value]) -> None:
+    block.results = tuple(values.get(x, x) for x in block.results)
+    for op in block.ops:
+        op.operands = tuple(values.get(x, x) for x in op.operands)
+        for inner in op.blocks:
+            _substitute(inner, values)
+
+
+def unroll(function: Function) -> Function:
+    """Writes out short loops with a constant count, so that small local arrays become values."""
+    return _Unrolling().run(function)
+
+
+class _Unrolling(Rewriter):
+    def rewrite(self, op: Op) -> Values:
+        results = super().rewrite(op)
+        if op.name != "loop":
+            return results
+        loop = self.block.ops[-1]  # With the loops inside it already unrolled.
+        (count, *carried), (body,) = loop.operands, loop.blocks
+        if not (
+            isinstance(count, Const)
+            and count.value <= _MOST_TRIPS_UNROLLED
+            and body.results[0] == TRUE
+            and count.value * size(body) <= _MOST_OPS_UNROLLED
+            and not contains(loop, COLLECTIVES - {"shuffle"})
+            and not any(inner.name == "loop" for inner in body.walk())
+        ):
+            return results
+        self.block.ops.pop()
+        for iteration in range(count.value):
+            _, *carried = self.inline(body, Const(count.type, iteration), *carried)
+        return carried

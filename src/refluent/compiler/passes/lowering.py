@@ -1,0 +1,110 @@
+"""The last steps before a back end. `backends.base` lists what they promise."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from refluent.compiler.analysis.flow import uses
+from refluent.compiler.analysis.memory import storage
+from refluent.compiler.dtypes import I32, I64
+from refluent.compiler.ir import COLLECTIVES, FOREVER, Array, Const, Function, Op, Space, Value
+from refluent.compiler.passes.converge import converge
+from refluent.compiler.passes.dead_code import remove_dead_code
+from refluent.compiler.passes.expand import expand
+from refluent.compiler.passes.narrow import narrow
+from refluent.compiler.passes.pipeline import tidy
+from refluent.compiler.passes.rewrite import Rewriter, Values
+
+_ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A kernel for a back end, and what a launch must know to call it."""
+
+    kernel: Function
+    params: tuple[Array | Value, ...]  # What each of the kernel's parameters stands for.
+    lengths: dict[Value, Array]  # New parameters: the number of elements in an array.
+    static_bytes: int
+    dynamic_scales: dict[Value, int]  # New parameters: offsets of shadows of dynamic shared arrays.
+
+    def shared_layout(self, dynamic_bytes: int) -> tuple[int, dict[Value, int]]:
+        """The size of a block's shared buffer, and the values of the offsets into it."""
+        end, offsets = self.static_bytes + dynamic_bytes, {}
+        for offset, scale in self.dynamic_scales.items():
+            offsets[offset] = _aligned(end)
+            end = offsets[offset] + scale * dynamic_bytes
+        return end, offsets
+
+
+def lower(function: Function, *, is_gpu: bool) -> Lowered:
+    function = tidy(narrow(tidy(converge(function, whole_block=not is_gpu))))
+    flattening = _Flattening(function)
+    kernel = lower_scalar(flattening.run(function))
+    used = {*uses(kernel.body), *kernel.arrays(), *flattening.lengths, *flattening.offsets}
+    declared = (*function.params, *flattening.lengths, *flattening.offsets)
+    params = {x: flat for x in declared if (flat := flattening.arrays.get(x, x)) in used}
+    kernel.params = tuple(params.values())
+    return Lowered(
+        kernel, tuple(params), flattening.lengths, flattening.static_bytes, flattening.offsets
+    )
+
+
+def lower_scalar(function: Function) -> Function:
+    """Leaves only primitives that back ends spell, which is all that a scalar function needs."""
+    return remove_dead_code(expand(function))
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+class _Flattening(Rewriter):
+    """Gives every array one axis, and every shared one its place."""
+
+    def __init__(self, function: Function) -> None:
+        super().__init__()
+        self.static_bytes = 0
+        self.offsets: dict[Value, int] = {}
+        self.lengths: dict[Value, Array] = {}
+        self.with_atomics = {op.array for op in function.body.walk() if op.name == "atomic"}
+        static_first = sorted(function.arrays(), key=lambda array: array.is_dynamic)
+        self.arrays = {array: self.flat(array) for array in static_first}
+
+    def flat(self, array: Array) -> Array:
+        sizes = [size.value for size in array.shape if isinstance(size, Const)]
+        shape = (Const(I64, math.prod(sizes)),) if len(sizes) == array.ndim else (FOREVER,)
+        data = None if array.data is None else array.data.reshape(-1)
+        flat = replace(array, shape=shape, strides=None, data=data)
+        if array.space is Space.GLOBAL and array in self.with_atomics and array.strides is None:
+            # A back end may give each worker its own copy to add to.
+            flat.shape = (Value(I64),)
+            self.lengths[flat.shape[0]] = array
+        if array.space is Space.SHARED:
+            flat.offset = Const(I64, self.static_bytes)
+            if not array.is_dynamic:
+                self.static_bytes += _aligned(math.prod(sizes) * array.dtype.itemsize)
+            elif storage(array) is array:
+                original = array
+                while original.shadow_of:
+                    original = original.shadow_of
+                flat.offset = Value(I64)
+                self.offsets[flat.offset] = array.dtype.itemsize // original.dtype.itemsize
+        return flat
+
+    def rewrite(self, op: Op) -> Values:
+        if op.name in COLLECTIVES and isinstance(op.attr, frozenset):
+            return self.like(replace(op, attr=None), self.all_new(op.operands))
+        if op.array is None:
+            return super().rewrite(op)
+        array, type = op.array, I64 if op.array.large else I32
+        indices = [self.cast(index, type) for index in self.all_new(op.indices)]
+        offset = self.term(Const(type, 0))
+        for axis, index in enumerate(indices):
+            if array.strides is not None:
+                offset = offset + self.term(index) * self.cast(array.strides[axis], type)
+            else:
+                offset = offset * self.cast(array.shape[axis], type) + index
+        values = self.all_new(op.operands[array.ndim :])
+        return self.like(op, (offset.value, *values), self.arrays[array])
