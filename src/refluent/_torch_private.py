@@ -1,1 +1,85 @@
-"""Every use of PyTorch's private interfaces, so that a new release of it breaks one file at most."""
+"""Every use of PyTorch's private interfaces, so that a new release breaks one file at most."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+
+# Kernel launches: the state of autograd and of torch.func.
+
+_functorch = torch._C._functorch
+
+
+def profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def transforming() -> bool:
+    """Whether a torch.func transform or forward-mode autograd is under way."""
+    in_forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return in_forward_mode or torch._C._are_functorch_transforms_active()
+
+
+def saving_through_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def _layers(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """A tensor, and what each of torch.func's wrappers holds, outermost first."""
+    layers = [tensor]
+    while _functorch.is_functorch_wrapped_tensor(layers[-1]):
+        layers.append(_functorch.get_unwrapped(layers[-1]))
+    return layers
+
+
+def unwrapped(value: Any) -> Any:
+    """The tensor with memory that is inside torch.func's wrappers."""
+    return _layers(value)[-1] if isinstance(value, torch.Tensor) else value
+
+
+def root(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_differentiated(tensor: torch.Tensor) -> bool:
+    """Whether any transform under way, or autograd itself, may want a derivative in `tensor`."""
+    if not tensor.is_floating_point():
+        return False
+    stack = _functorch.get_interpreter_stack() or ()
+    forward = {x.level() for x in stack if x.key() == _functorch.TransformType.Jvp}
+    layers = _layers(tensor)
+    if any(x.requires_grad or _functorch.maybe_get_level(x) in forward for x in layers):
+        return True
+    return torch.autograd.forward_ad.unpack_dual(layers[-1]).tangent is not None
+
+
+def batched_wherever(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether every vmap that batches `other` batches `tensor` too."""
+    mine, theirs = (
+        {_functorch.maybe_get_level(x) for x in _layers(y) if _functorch.is_batchedtensor(x)}
+        for y in (tensor, other)
+    )
+    return mine >= theirs
+
+
+def in_place_obstacle(tensor: torch.Tensor) -> str | None:
+    """What `tensor` is, if autograd would refuse to record an in-place operation on it."""
+    base = root(tensor)
+    if base.is_leaf and base.requires_grad:
+        return "a leaf that requires grad" + ("" if base is tensor else ", seen through a view")
+    origins = torch._C._autograd.CreationMeta
+    if base is not tensor and torch._C._autograd._get_creation_meta(tensor) != origins.DEFAULT:
+        return "a view from unbind, split or chunk, or one made while gradients were off"
+    return None
+
+
+def replace_saved_by_copy(node: Any, slot: int) -> None:
+    """Gives an autograd node its own copy of a tensor that it saved, if that is still intact."""
+    try:
+        node.saved_tensors  # noqa: B018 (raises if they were freed or overwritten)
+    except RuntimeError:
+        return
+    node._raw_saved_tensors[slot].register_hooks(lambda x: x.detach().clone(), lambda x: x)
