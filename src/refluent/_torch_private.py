@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
@@ -83,3 +84,41 @@ def replace_saved_by_copy(node: Any, slot: int) -> None:
     except RuntimeError:
         return
     node._raw_saved_tensors[slot].register_hooks(lambda x: x.detach().clone(), lambda x: x)
+
+
+# Models: the insides of modules and optimisers.
+
+NormWithStatistics = torch.nn.modules.batchnorm._NormBase
+"""The base of batch and instance normalisation, of every rank."""
+
+WrappedHook = torch.nn.modules.module._WrappedHook
+"""A `load_state_dict` hook, which holds a weak reference to its module."""
+
+
+class AnyRankBatchNorm(torch.nn.modules.batchnorm._BatchNorm):
+    """What PyTorch's utilities know as batch normalisation, less its check of the rank."""
+
+    def _check_input_dim(self, input: torch.Tensor) -> None:
+        pass
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """Copies many small tensors with few launches."""
+    for dtype in {target.dtype for target in targets}:
+        chosen = [i for i, target in enumerate(targets) if target.dtype == dtype]
+        torch._foreach_copy_([targets[i] for i in chosen], [sources[i] for i in chosen])
+
+
+def rebind_scheduler_watch(optimizer: Any) -> None:
+    """A scheduler wraps its optimiser's `step`. In a copy, that wrapper would step the original."""
+    if not hasattr(vars(optimizer).get("step"), "_wrapped_by_lr_sched"):
+        return
+    reference = weakref.ref(optimizer)
+
+    def step(*args: Any, **kwargs: Any) -> Any:
+        target: Any = reference()
+        target._opt_called = True
+        return type(target).step(target, *args, **kwargs)
+
+    vars(step)["_wrapped_by_lr_sched"] = True
+    optimizer.step = step

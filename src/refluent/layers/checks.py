@@ -1,0 +1,73 @@
+"""Checks of arguments and inputs, whose errors name the layer."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def integer(layer: str, name: str, value: Any, least: int = 1) -> int:
+    """`value` as an int of at least `least`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{layer} expected an int for {name}, got {value!r}.")
+    if value < least:
+        raise ValueError(f"{layer} expected {name} to be at least {least}, got {value}.")
+    return operator.index(value)
+
+
+def check_callable(layer: str, name: str, value: Any) -> None:
+    if isinstance(value, type) and issubclass(value, nn.Module):
+        raise TypeError(
+            f"{layer} got the class {value.__name__} for {name}. "
+            f"Pass an instance: {value.__name__}(...)."
+        )
+    if not callable(value):
+        raise TypeError(
+            f"{layer} expected a module or a function for {name}, got {type(value).__name__}."
+            + (" Unpack it with * or **." if isinstance(value, list | tuple | dict) else "")
+        )
+
+
+def can_inspect(layer: nn.Module, x: Any) -> bool:
+    """Whether `x` has a shape to check, which it lacks under tracing. Refuses non-tensors."""
+    if isinstance(x, Tensor):
+        return not (torch.jit.is_tracing() or x.is_nested)
+    if isinstance(x, torch.fx.Proxy):
+        return False
+    remedy = (
+        "After a recurrent layer, put rf.outputs or rf.last_state."
+        if isinstance(x, tuple)
+        else "Convert it with torch.as_tensor."
+    )
+    raise TypeError(f"{signature(layer)} expected a tensor, got {type(x).__name__}. {remedy}")
+
+
+def check_placement(layer: nn.Module, x: Tensor, weight: Tensor) -> None:
+    """Refuses an input on another device than `weight`, or of a dtype that cannot meet it."""
+    if x.device != weight.device:
+        raise ValueError(
+            f"{signature(layer)} is on {weight.device}, but its input is on {x.device}. "
+            "rf.gpu, rf.cpu and rf.to return a moved copy: use it, for the model and the data."
+        )
+    if x.dtype != weight.dtype and not (_autocasts(x) and _autocasts(weight)):
+        raise TypeError(
+            f"{signature(layer)} holds {weight.dtype}, but its input is {x.dtype}. "
+            f"Convert the input with x.to({weight.dtype}), or the model with rf.f32 and the like."
+        )
+
+
+def shape_error(layer: nn.Module, expected: str, x: Tensor) -> ValueError:
+    return ValueError(f"{signature(layer)} expected {expected}, got shape {tuple(x.shape)}.")
+
+
+def signature(layer: nn.Module) -> str:
+    return f"{type(layer).__name__}({layer.extra_repr()})"
+
+
+def _autocasts(x: Tensor) -> bool:
+    return (
+        x.dtype in (torch.float16, torch.bfloat16, torch.float32)
+        and not x.is_meta
+        and torch.is_autocast_enabled(x.device.type)
+    )

@@ -1,0 +1,71 @@
+"""What is saved of a nest: plain containers of tensors and scalars."""
+
+import pathlib
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from refluent.tree.mapping import optimized_tensors
+from refluent.tree.nest import Path, is_array, spell_path
+from refluent.tree.nodes import is_code, kind_of
+
+SCALARS = bool | int | float | str | None
+SPELLED = bytes | complex | pathlib.PurePath | torch.dtype | torch.device
+"""Scalars that JSON lacks."""
+
+
+def contents(node: Any, path: Path = (), ancestors: frozenset[int] = frozenset()) -> Any:
+    """`node` with records as dicts, objects as their state, and code and cycles as None."""
+    if isinstance(node, np.generic):
+        node = node.item()
+    if is_array(node) or isinstance(node, SCALARS | SPELLED):
+        return node
+    if isinstance(node, torch.Generator):
+        return node.get_state()
+    if isinstance(node, nn.Module):
+        return contents(dict(node.state_dict()), path)
+    if has_state(node):
+        return contents(identity(node) | {"state": node.state_dict()}, path)
+    if is_code(node) or id(node) in ancestors:
+        return None
+    kind = kind_of(type(node))
+    if kind is None:
+        raise TypeError(
+            f"Cannot save the {type(node).__name__} at {spell_path(path)} without pickle. Leave it "
+            "out, turn it into plain values, or give it state_dict and load_state_dict methods."
+        )
+    inside = ancestors | {id(node)}
+    children = {k: contents(child, (*path, k), inside) for k, child in kind.children(node).items()}
+    if isinstance(node, Counter):
+        return Counter(children)
+    if isinstance(node, set | frozenset):
+        return set(children.values())
+    if is_sequence(node):
+        return (tuple if isinstance(node, tuple) else list)(children.values())
+    return children
+
+
+def has_state(node: Any) -> bool:
+    is_instance = not isinstance(node, type)
+    return is_instance and hasattr(node, "state_dict") and hasattr(node, "load_state_dict")
+
+
+def is_sequence(node: Any) -> bool:
+    """Whether a container's children are known by position. A named tuple's are not."""
+    return isinstance(node, Sequence) and not hasattr(node, "_fields")
+
+
+def identity(node: Any) -> dict[str, Any]:
+    """What `load_state_dict` should check before it takes a state, but does not."""
+    if not isinstance(node, Optimizer):
+        return {"type": type(node).__name__}
+    return {
+        "type": type(node).__name__,
+        "group sizes": [len(group["params"]) for group in node.param_groups],
+        "parameter shapes": [tuple(parameter.shape) for parameter in optimized_tensors(node)],
+    }

@@ -1,0 +1,124 @@
+"""A nest taken apart once, so that it can be searched and rebuilt."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from refluent.tree.nodes import Children, Kind, MutableKind, kind_of
+
+T = TypeVar("T")
+Path = tuple[Hashable, ...]
+
+MODULE_MACHINERY = frozenset(vars(nn.Module()))
+"""The attributes in which every module keeps its parameters, children, hooks and mode."""
+
+
+@dataclass
+class Branch:
+    node: Any
+    kind: Kind
+    children: Children
+
+
+@dataclass
+class Leaf:
+    node: Any
+    path: Path
+    """The first place where it was met."""
+
+
+class Nest:
+    """The branches and leaves under `root`, each under its `id`, so that shared ones appear once.
+
+    Nodes for which `stop(node)` holds are leaves, whatever they contain, and are listed in
+    `stopped`. A module's own machinery is not put to `stop`, though what it holds is.
+    """
+
+    def __init__(self, root: Any, stop: Callable[[Any], bool] | None = None) -> None:
+        self.root = root
+        self.branches: dict[int, Branch] = {}
+        self.leaves: dict[int, Leaf] = {}
+        self.stopped: set[int] = set()
+        self._stop = stop
+        self._visit(root, ())
+
+    def _visit(self, node: Any, path: Path, machinery: bool = False) -> None:
+        if id(node) in self.branches or id(node) in self.leaves:
+            return
+        kind = kind_of(type(node))
+        if machinery and kind is None:
+            return
+        if self._stop and not machinery and self._stop(node):
+            self.stopped.add(id(node))
+            kind = None
+        if kind is None:
+            self.leaves[id(node)] = Leaf(node, path)
+            return
+        children = kind.children(node)
+        self.branches[id(node)] = Branch(node, kind, children)
+        for key, child in children.items():
+            if isinstance(key, Tensor | nn.Module):  # As in an optimiser's state.
+                self._visit(key, (*path, key))
+            self._visit(child, (*path, key), is_machinery(node, key))
+
+    def instances(self, of_type: type[T]) -> list[T]:
+        """The branches of a type, outermost first."""
+        return [b.node for b in self.branches.values() if isinstance(b.node, of_type)]
+
+    def tensors(self) -> list[Tensor]:
+        return [leaf.node for leaf in self.leaves.values() if isinstance(leaf.node, Tensor)]
+
+    def rebuild(self, replacements: dict[int, Any]) -> Any:
+        """A copy of the structure, with the leaves whose `id`s are given replaced."""
+        return self._build(self.root, dict(replacements))
+
+    def _build(self, node: Any, built: dict[int, Any], machinery: bool = False) -> Any:
+        branch = self.branches.get(id(node))
+        if branch is None:
+            return node if machinery else built.get(id(node), node)
+        if id(node) in built:
+            return built[id(node)]
+        if isinstance(branch.kind, MutableKind):
+            built[id(node)] = shell = branch.kind.shell(node)
+            branch.kind.fill(shell, self._build_children(branch, built))
+            return shell
+        children = self._build_children(branch, built)
+        # A cycle through a mutable child may have built this node in the meantime.
+        return built.setdefault(id(node), branch.kind.build(node, children))
+
+    def _build_children(self, branch: Branch, built: dict[int, Any]) -> Children:
+        children = {}
+        for key, child in branch.children.items():
+            new_key = self._build(key, built) if isinstance(key, Tensor | nn.Module) else key
+            children[new_key] = self._build(child, built, is_machinery(branch.node, key))
+        return children
+
+
+def is_machinery(node: Any, key: Hashable) -> bool:
+    return isinstance(node, nn.Module) and key in MODULE_MACHINERY
+
+
+def is_array(node: Any) -> bool:
+    """Whether `node` is a tensor, or a NumPy array that a tensor can stand for."""
+    numeric = type(node) in (np.ndarray, np.memmap) and node.dtype.kind in "biufc"
+    return numeric or isinstance(node, Tensor)
+
+
+def as_tensor(array: Tensor | np.ndarray) -> Tensor:
+    """A tensor as it is; a NumPy array as a tensor, on the same memory where PyTorch allows."""
+    if isinstance(array, Tensor):
+        return array
+    strides_fit = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+    if not (array.flags.writeable and array.dtype.isnative and strides_fit):
+        array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(array)
+
+
+def spell_path(path: Path) -> str:
+    """A path as `state_dict` would write it, for messages."""
+    keys = [key for key in path if isinstance(key, str | int) and key not in MODULE_MACHINERY]
+    return repr(".".join(map(str, keys))) if keys else "the top level"

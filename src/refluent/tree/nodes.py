@@ -1,0 +1,151 @@
+"""The kinds of node that a nest is made of: how each comes apart, and is put together again."""
+
+import copy
+import dataclasses
+import functools
+from collections import UserDict, UserList, deque
+from collections.abc import Hashable
+from types import MethodType, SimpleNamespace
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from refluent import _torch_private
+
+Children = dict[Hashable, Any]
+
+
+class Kind:
+    """A kind of node that is made in one go from its children."""
+
+    def children(self, node: Any) -> Children:
+        raise NotImplementedError
+
+    def build(self, node: Any, children: Children) -> Any:
+        raise NotImplementedError
+
+
+class MutableKind(Kind):
+    """A kind of node that is made empty and then filled, and so can be part of a cycle."""
+
+    def shell(self, node: Any) -> Any:
+        return copy.copy(node)
+
+    def fill(self, shell: Any, children: Children) -> None:
+        raise NotImplementedError
+
+
+class _Tuple(Kind):
+    def children(self, node: Any) -> Children:
+        return dict(zip(getattr(node, "_fields", range(len(node))), node, strict=True))
+
+    def build(self, node: Any, children: Children) -> Any:
+        if hasattr(node, "_make"):
+            return node._make(children.values())
+        return type(node)(tuple(children.values()))
+
+
+class _Method(Kind):
+    """A bound method follows its object, so that a copied model does not call the original."""
+
+    def children(self, node: MethodType) -> Children:
+        return {"__self__": node.__self__}
+
+    def build(self, node: MethodType, children: Children) -> MethodType:
+        return MethodType(node.__func__, children["__self__"])
+
+
+class _Partial(Kind):
+    def children(self, node: functools.partial) -> Children:
+        return {"func": node.func, "args": node.args, "keywords": node.keywords}
+
+    def build(self, node: functools.partial, children: Children) -> functools.partial:
+        built = functools.partial(children["func"], *children["args"], **children["keywords"])
+        vars(built).update(vars(node))
+        return built
+
+
+class _Collection(MutableKind):
+    def children(self, node: Any) -> Children:
+        return dict(enumerate(node))
+
+    def fill(self, shell: Any, children: Children) -> None:
+        shell.clear()
+        (shell.update if isinstance(shell, set) else shell.extend)(children.values())
+
+
+class _Dict(MutableKind):
+    def children(self, node: Any) -> Children:
+        return dict(node.items())
+
+    def fill(self, shell: Any, children: Children) -> None:
+        for key in [key for key in shell if key not in children]:
+            del shell[key]
+        for key, child in children.items():
+            shell[key] = child
+
+
+class _Object(MutableKind):
+    """An object that is its attributes. No constructor runs, and frozen ones are no obstacle."""
+
+    def children(self, node: Any) -> Children:
+        fields = dataclasses.fields(node) if dataclasses.is_dataclass(node) else ()
+        slots = {f.name: getattr(node, f.name) for f in fields if hasattr(node, f.name)}
+        return {**slots, **getattr(node, "__dict__", {})}
+
+    def shell(self, node: Any) -> Any:
+        return (SimpleNamespace if isinstance(node, SimpleNamespace) else object).__new__(
+            type(node)
+        )
+
+    def fill(self, shell: Any, children: Children) -> None:
+        for name, child in children.items():
+            object.__setattr__(shell, str(name), child)
+
+
+class _Stateful(_Object):
+    """An object that says what its state is, as modules do to leave their caches behind."""
+
+    def children(self, node: Any) -> Children:
+        if isinstance(node, nn.Module) and nn.utils.parametrize.is_parametrized(node):
+            # The class that PyTorch makes for a parametrised module refuses to give its state.
+            return dict(type(node).__bases__[0].__getstate__(node))
+        return dict(node.__getstate__())
+
+    def fill(self, shell: Any, children: Children) -> None:
+        shell.__setstate__(children)
+
+
+class _Optimizer(_Object):
+    def fill(self, shell: Any, children: Children) -> None:
+        super().fill(shell, children)
+        _torch_private.rebind_scheduler_watch(shell)
+
+
+_OBJECT = _Object()
+_KINDS: list[tuple[Any, Kind]] = [
+    (nn.Module | _torch_private.WrappedHook, _Stateful()),
+    (Optimizer, _Optimizer()),
+    (LRScheduler | SimpleNamespace, _OBJECT),
+    (dict | UserDict, _Dict()),
+    (list | set | deque | UserList, _Collection()),
+    (tuple | frozenset, _Tuple()),
+    (MethodType, _Method()),
+    (functools.partial, _Partial()),
+]
+
+
+@functools.lru_cache(maxsize=1024)
+def kind_of(node_type: type) -> Kind | None:
+    """The kind of a type's instances, or None if they are leaves."""
+    for types, kind in _KINDS:
+        if issubclass(node_type, types):
+            return kind
+    return _OBJECT if dataclasses.is_dataclass(node_type) else None
+
+
+def is_code(node: Any) -> bool:
+    """Whether `node` is a function of some kind, and not data that happens to be callable."""
+    return callable(node) and isinstance(kind_of(type(node)), _Method | _Partial | None)

@@ -1,0 +1,145 @@
+"""Finds the tensors of a nest that are views of others, and makes the same views of new tensors."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass
+class View:
+    """`tensor` shows some or all of the elements of `owner`, which is listed under `owner_key`."""
+
+    tensor: Tensor
+    owner: Tensor
+    owner_key: Any
+
+    def of(self, new_owner: Tensor) -> Tensor:
+        """The same view of a tensor with the owner's shape."""
+        order = _permutation(self.tensor, self.owner)
+        if order is not None:
+            return new_owner.permute(order)
+        new_owner = self.laid_out(new_owner)
+        offset = (_start(self.tensor) - _start(self.owner)) // self.owner.element_size()
+        start = new_owner.storage_offset() + offset
+        return new_owner.as_strided(self.tensor.shape, self.tensor.stride(), start)
+
+    def laid_out(self, new_owner: Tensor) -> Tensor:
+        """`new_owner`, or a copy with the owner's strides if this view depends on them."""
+        if new_owner.stride() == self.owner.stride() or _permutation(self.tensor, self.owner):
+            return new_owner
+        return new_owner.new_empty_strided(self.owner.shape, self.owner.stride()).copy_(new_owner)
+
+
+def find_views(tensors: Mapping[Any, Tensor], *, invent_owners: bool = False) -> dict[Any, View]:
+    """The tensors that another of them contains. No owner is itself a view.
+
+    With `invent_owners`, tensors that overlap with none containing the rest become views of the
+    flat stretch of memory that they cover, under a key that is not in `tensors`.
+    """
+    views = {}
+    for keys in _overlapping(tensors):
+        owners: list[Any] = []
+        for key in sorted(keys, key=lambda key: _ownership_rank(tensors[key])):
+            owner = next((o for o in owners if _contains(tensors[o], tensors[key])), None)
+            if owner is None:
+                owners.append(key)
+            else:
+                views[key] = View(tensors[key], tensors[owner], owner)
+        if invent_owners and len(owners) > 1:
+            stretch = _stretch([tensors[key] for key in keys])
+            if stretch is not None:
+                views |= {key: View(tensors[key], stretch, id(stretch)) for key in keys}
+    return views
+
+
+def _overlapping(tensors: Mapping[Any, Tensor]) -> Iterator[list[Any]]:
+    """Groups of two or more tensors of one dtype whose ranges of addresses meet."""
+    spaces = defaultdict(list)
+    for key, tensor in tensors.items():
+        if _has_addresses(tensor):
+            # On the meta device every storage starts at address 0.
+            storage = tensor.untyped_storage() if tensor.is_meta else None
+            spaces[tensor.device, tensor.dtype, storage].append(key)
+    for keys in spaces.values():
+        groups: list[set[Any]] = []
+        end = -1
+        for key in sorted(keys, key=lambda key: _start(tensors[key])):
+            if _start(tensors[key]) >= end:
+                groups.append(set())
+            groups[-1].add(key)
+            end = max(end, _end(tensors[key]))
+        yield from ([key for key in keys if key in group] for group in groups if len(group) > 1)
+
+
+def _has_addresses(tensor: Tensor) -> bool:
+    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    if not plain or tensor.is_nested or tensor.is_conj() or tensor.is_neg() or not tensor.numel():
+        return False
+    try:
+        tensor.data_ptr()
+    except RuntimeError:  # The tensors that torch.func passes around have no storage.
+        return False
+    return True
+
+
+def _start(tensor: Tensor) -> int:
+    if tensor.is_meta:
+        return int(tensor.storage_offset()) * tensor.element_size()
+    return tensor.data_ptr()
+
+
+def _extent(tensor: Tensor) -> int:
+    """How many elements lie from a tensor's first to its last, gaps included."""
+    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _end(tensor: Tensor) -> int:
+    return _start(tensor) + _extent(tensor) * tensor.element_size()
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return tensor.detach().permute(order).is_contiguous()
+
+
+def _ownership_rank(tensor: Tensor) -> tuple[int | bool, ...]:
+    """Sorts first the tensor that the others were most likely made from."""
+    return (
+        -_extent(tensor),
+        not _is_dense(tensor),
+        not tensor.requires_grad,
+        not tensor.is_leaf,
+        not tensor.is_contiguous(),
+    )
+
+
+def _contains(owner: Tensor, tensor: Tensor) -> bool:
+    if _permutation(tensor, owner) is not None:
+        return True
+    return _is_dense(owner) and _start(owner) <= _start(tensor) and _end(tensor) <= _end(owner)
+
+
+def _permutation(tensor: Tensor, owner: Tensor) -> list[int] | None:
+    """The order of the owner's axes that gives `tensor`, if there is one."""
+    axes = list(zip(tensor.shape, tensor.stride(), strict=True))
+    owner_axes = list(zip(owner.shape, owner.stride(), strict=True))
+    if _start(tensor) != _start(owner) or sorted(axes) != sorted(owner_axes):
+        return None
+    order: list[int] = []
+    for axis in axes:
+        order.append(next(i for i, a in enumerate(owner_axes) if a == axis and i not in order))
+    return order
+
+
+def _stretch(tensors: list[Tensor]) -> Tensor | None:
+    """The flat memory that `tensors` cover, unless making views of it would cut a graph."""
+    first = min(tensors, key=_start)
+    length = (max(map(_end, tensors)) - _start(first)) // first.element_size()
+    available = first.untyped_storage().nbytes() // first.element_size() - first.storage_offset()
+    if length > available or not all(tensor.is_leaf for tensor in tensors):
+        return None
+    return first.detach().as_strided((length,), (1,))
