@@ -1,0 +1,158 @@
+"""Fits a lowered kernel to gangs: the threads that run together, one in each lane of a vector."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from refluent.compiler.analysis.flow import contains, producer
+from refluent.compiler.dtypes import I32, I64, DType
+from refluent.compiler.ir import (
+    BLOCK_SIZE,
+    FOREVER,
+    TRUE,
+    WARP,
+    Array,
+    Block,
+    Builtin,
+    Const,
+    Function,
+    Op,
+    Space,
+    Value,
+)
+from refluent.compiler.passes.rewrite import Rewriter, Values
+
+MOST_THREADS = 1024
+LANE = Builtin("lane")
+
+# Warp operations pass values through a buffer just below the block's shared memory.
+EXCHANGE_BYTES = MOST_THREADS * 8
+
+
+def for_gangs(kernel: Function, width: int) -> Function:
+    """Leaves `barrier` as the only collective, and interleaves the local arrays of `width` lanes.
+
+    It also lets accesses to int32 arrays take and give `I32` values, which fill half the registers.
+    """
+    return _GangForm(width).run(kernel)
+
+
+def may_wait(op: Op) -> bool:
+    """Whether this is a loop in which one thread could be waiting for another, as on a lock."""
+    if op.name != "loop" or (op.blocks[0].results[0] == TRUE and op.operands[0] != FOREVER):
+        return False
+    body = op.blocks[0]
+    used = {x for inner in body.walk() for x in _taken(inner)} | set(body.results)
+    return any(x.name == "fence" or (x.name == "atomic" and x.result in used) for x in body.walk())
+
+
+def crossing_barriers(body: Block) -> set[Value]:
+    """The values that are made on one side of a barrier and needed on another."""
+    made_in: dict[Value, int] = {}
+    crossing: set[Value] = set()
+    stretch = 0
+
+    def use(values: Values) -> None:
+        crossing.update(x for x in values if made_in.get(x, stretch) != stretch)
+
+    def visit(block: Block) -> None:
+        nonlocal stretch
+        made_in.update(dict.fromkeys(block.params, stretch))
+        for op in block.ops:
+            use(op.operands)
+            pauses = contains(op, {"barrier"})
+            for inner in op.blocks:
+                stretch += pauses
+                visit(inner)
+            stretch += pauses
+            if pauses and op.name == "loop":
+                use((op.operands[0], *op.blocks[0].params))
+            made_in.update(dict.fromkeys(op.results, stretch))
+        use(block.results)
+
+    visit(body)
+    return crossing
+
+
+def _taken(op: Op) -> Values:
+    return (*op.operands, *(x for block in op.blocks for x in block.results))
+
+
+class _GangForm(Rewriter):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+        self.interleaved: dict[Array, Array] = {}
+        self.exchanges: dict[DType, Array] = {}
+
+    def rewrite(self, op: Op) -> Values:
+        operands = self.all_new(op.operands)
+        match op.name:
+            case "warp_barrier":
+                return self.emit("barrier")
+            case "shuffle":
+                return (self.read_other_lane(op.attr, *operands),)
+            case "ballot":
+                thread = self.thread_in_block().cast(I32)
+                bit = self.apply(
+                    "shl", self.cast(operands[0], I64), (thread & WARP - 1).cast(I64).value
+                )
+                return (self.sum_over((thread >> 5).value, bit),)
+            case "block_count":
+                return (self.sum_over(Const(I32, 0), self.cast(operands[0], I64)),)
+            case "cast":
+                return (self.converted(operands[0], op.result.type),)
+        return self.access(op, *operands) if op.array else super().rewrite(op)
+
+    def converted(self, value: Value, type: DType) -> Value:
+        source = producer(value, "cast")
+        widened = source and source[0].type is I32 and value.type is I64
+        return self.cast(source[0] if widened else value, type)
+
+    def access(self, op: Op, index: Value, *values: Value) -> Values:
+        array = op.array
+        if array.space is Space.LOCAL and self.width > 1:
+            size = Const(I64, array.shape[0].value * self.width)
+            array = self.interleaved.setdefault(array, replace(array, shape=(size,)))
+            type = I32 if size.value <= I32.limits[1] else I64
+            index = (self.term(index).cast(type) * self.width + self.cast(LANE, type)).value
+        if array.dtype is I32 and op.name == "load":
+            return (self.cast(self.emit("load", (index,), (I32,), array=array)[0], I64),)
+        if array.dtype is I32 and op.name == "store":
+            values = (self.converted(values[0], I32),)
+        return self.like(op, (index, *values), array)
+
+    def exchange(self, dtype: DType) -> Array:
+        shape, offset = (Const(I64, MOST_THREADS),), Const(I64, -EXCHANGE_BYTES)
+        return self.exchanges.setdefault(
+            dtype, Array("exchange", dtype, shape, Space.SHARED, offset=offset)
+        )
+
+    def read_once_written(self, array: Array, index: Value, type: DType) -> Value:
+        self.emit("barrier")
+        (value,) = self.emit("load", (index,), (type,), array=array)
+        self.emit("barrier")
+        return value
+
+    def read_other_lane(self, mode: str, value: Value, n: Value) -> Value:
+        array, thread = self.exchange(value.type), self.thread_in_block().cast(I32)
+        self.store(array, (thread.value,), value)
+        lane = (thread & WARP - 1).cast(n.type)
+        sources = {
+            "index": lambda: self.term(n) & WARP - 1,
+            "up": lambda: lane - n,
+            "down": lambda: lane + n,
+            "xor": lambda: lane ^ n,
+        }
+        other_lane = sources[mode]()
+        other = thread + (other_lane - lane).cast(I32)
+        exists = other_lane.apply("below", WARP) & (other < self.product(BLOCK_SIZE).cast(I32))
+        return self.read_once_written(array, exists.select(other, thread).value, value.type)
+
+    def sum_over(self, group: Value, value: Value) -> Value:
+        """The sum of `value` over the threads that have the same `group`."""
+        array = self.exchange(I64)
+        self.store(array, (group,), Const(I64, 0))
+        self.emit("barrier")
+        self.atomic("add", array, (group,), value)
+        return self.read_once_written(array, group, I64)

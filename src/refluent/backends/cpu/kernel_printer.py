@@ -1,0 +1,238 @@
+"""Prints a kernel as C that runs one block, gang by gang: memory, checks and barriers."""
+
+from __future__ import annotations
+
+from string import Template
+
+from refluent.backends.cpu import library
+from refluent.backends.cpu.gangs import LANE, crossing_barriers, for_gangs, may_wait
+from refluent.backends.cpu.strides import CONSECUTIVE, UNIFORM, Strides
+from refluent.backends.cpu.usage import SUMMABLE, Usage
+from refluent.backends.cpu.vector_printer import VectorPrinter, call
+from refluent.compiler.analysis.flow import uses
+from refluent.compiler.dtypes import BOOL, I64, DType
+from refluent.compiler.ir import THREAD, Array, Builtin, Function, Op, Space, Value
+
+# Beyond this many operations that are not C's operators, bulky helpers are no longer inlined.
+_MOST_INLINED = 150
+
+
+def print_kernel(usage: Usage, axis: int | None, lanes: int) -> str:
+    """A whole program, whose gangs are `lanes` threads along `axis`, or single threads."""
+    kernel = for_gangs(usage.kernel, 1 if axis is None else lanes)
+    printer = _KernelPrinter(kernel, usage.arguments, axis)
+    inner = "xyz"[axis or 0]
+    outer, middle = (name for name in "zyx" if name != inner)
+    restrict = "restrict" if usage.memory_is_exclusive else ""
+    variables = printer.arguments()
+    printer.body()
+    source = Template(library.read("kernel.c")).substitute(
+        fields="\n".join(f"    {field};" for field in printer.fields),
+        restrict=restrict,
+        parameters="".join(
+            f",\n    {type}{restrict * type.endswith('*')} {name}" for type, name, _ in variables
+        ),
+        body="\n".join(printer.lines),
+        unpacking="\n".join(f"    {type} {name} = {value};" for type, name, value in variables),
+        arguments="".join(f", {name}" for _, name, _ in variables),
+        outer=outer,
+        middle=middle,
+        inner=inner,
+        width=1 if axis is None else lanes,
+        has_barriers=int(printer.phases > 0),
+    )
+    source = library.link(f"{library.read('launch.h')}\n\n{source}", lanes)
+    bulky = sum(op.array is not None or op.name in library.BULKY for op in kernel.body.walk())
+    return "#define RF_LONG_PROGRAM\n" * (bulky > _MOST_INLINED) + source + "\n"
+
+
+def _stored(dtype: DType) -> str:
+    return "u8" if dtype is BOOL else repr(dtype)
+
+
+def _cast(expression: str, source: str, target: str) -> str:
+    return expression if source == target else call(f"rf_cast_{source}_{target}", expression)
+
+
+def _word(type: DType) -> str:
+    return "real" if type.is_float else "integer"
+
+
+class _KernelPrinter(VectorPrinter):
+    def __init__(self, kernel: Function, arguments: list[Array | Value], axis: int | None) -> None:
+        given = {} if axis is None else dict.fromkeys((THREAD[axis], LANE), CONSECUTIVE)
+        super().__init__(Strides(kernel.body, given))
+        self.kernel = kernel
+        self.is_gang = axis is not None
+        self.places = {argument: place for place, argument in enumerate(arguments)}
+        self.arrays = {array: f"a{number}" for number, array in enumerate(kernel.arrays())}
+        self.used = set(uses(kernel.body))
+        self.crossing = crossing_barriers(kernel.body)
+        self.fields: list[str] = []
+        self.phases = self.checks = self.prints = 0
+        self.names[LANE] = "0ll"
+        self.sharing = {op.array for op in kernel.body.walk() if op.name == "atomic"}
+
+    def arguments(self) -> list[tuple[str, str, str]]:
+        """The type, name and value of each C variable that comes from the launch's arguments."""
+        variables = []
+        for argument, place in self.places.items():
+            word = f"worker->arguments[{place}]"
+            if isinstance(argument, Value):
+                value = f"{word}.{_word(argument.type)}"
+                variables.append((repr(argument.type), self.name(argument), value))
+            elif name := self.arrays.get(argument):
+                variables.append((f"{_stored(argument.dtype)} *", name, f"(void *){word}.address"))
+                if argument in self.sharing:
+                    variables.append(("bool", f"{name}_contended", f"worker->contended[{place}]"))
+        return variables
+
+    def body(self) -> None:
+        for array, name in self.arrays.items():
+            type = _stored(array.dtype)
+            if array.space is Space.SHARED and array.offset:
+                self.write(f"{type} *{name} = (void *)(shared + {self.name(array.offset)});")
+            elif array.space is Space.LOCAL:
+                self.fields.append(f"_Alignas(32) {type} {name}[{self.name(array.shape[0])}]")
+                self.write(f"{type} *{name} = frame->{name};")
+        if barriers := sum(op.name == "barrier" for op in self.kernel.body.walk()):
+            with self.braces("switch (phase)"):
+                for phase in range(1, barriers + 1):
+                    self.write(f"case {phase}: goto phase{phase};")
+        self.block(self.kernel.body)
+
+    def name(self, value: Value) -> str:
+        if isinstance(value, Builtin) and value not in self.names:
+            return repr(value).replace(".", "_")
+        return super().name(value)
+
+    def define(self, value: Value, expression: str) -> None:
+        if value not in self.crossing:
+            return super().define(value, expression)
+        field = self.name(value)
+        self.fields.append(f"{self.type(value)} {field}")
+        self.names[value] = f"frame->{field}"
+        self.write(f"frame->{field} = {expression};")
+
+    def operation(self, op: Op) -> None:
+        match op.name:
+            case "load":
+                self.load(op)
+            case "store":
+                self.store(op)
+            case "atomic" if op.attr == "add" and op.result not in self.used:
+                (self.accumulate if op.array.dtype in SUMMABLE else self.atomic)(op)
+            case "atomic":
+                self.atomic(op)
+            case "check":
+                self.check(op)
+            case "barrier":
+                self.phases += 1
+                self.write(f"return {self.phases}; phase{self.phases}:;")
+            case "fence":
+                self.write("__atomic_thread_fence(__ATOMIC_SEQ_CST);")
+            case "print":
+                self.print(op)
+            case _:
+                super().operation(op)
+
+    def loop_body(self, op: Op) -> None:
+        if may_wait(op):  # The thread that it waits for may have stopped at a fault.
+            failed = "__atomic_load_n(worker->failed_part, __ATOMIC_RELAXED) != RF_NO_PART"
+            self.write(f"if ({failed}) return RF_FAULT;")
+        super().loop_body(op)
+
+    def check(self, op: Op) -> None:
+        value, condition, *details = op.operands
+        self.checks += 1
+        if self.strides[condition] == UNIFORM:
+            failing, failed = self.mask, f"!{self.name(condition)}"
+        else:
+            failing = f"{self.mask} & ~{self.vector(condition)}"
+            failed = f"rf_any({failing})"
+        words = [self.checks, *(self.lane(detail, f"rf_first({failing})") for detail in details)]
+        with self.braces(f"if (RF_UNLIKELY({failed}))"):
+            for place, word in enumerate(words):
+                self.write(f"worker->fault[{place}] = {word};")
+            self.write("return RF_FAULT;")
+        self.define(op.result, self.name(value))
+
+    def print(self, op: Op) -> None:
+        words = ", ".join(f"{{.{_word(x.type)} = {self.name(x)}}}" for x in op.operands)
+        self.write(f"worker->launch->print({self.prints}, (rf_word[]){{{words}}});")
+        self.prints += 1
+
+    def place(self, op: Op) -> str:
+        """The address that the first lane accesses."""
+        return f"{self.arrays[op.array]} + {self.name(op.operands[0])}"
+
+    def indexed(self, op: Op, helper: str, *arguments: str) -> str:
+        """A call of a helper that takes each lane's own index."""
+        index = op.operands[0]
+        name = f"rf_{helper}_v{_stored(op.array.dtype)}_v{index.type!r}"
+        return call(name, self.arrays[op.array], self.vector(index), *arguments)
+
+    def contended(self, array: Array) -> str:
+        """One processor runs a whole block, so only global memory can be."""
+        return f"{self.arrays[array]}_contended" if array.space is Space.GLOBAL else "0"
+
+    def load(self, op: Op) -> None:
+        stored, stride = _stored(op.array.dtype), self.strides[op.operands[0]]
+        if stride == UNIFORM:
+            return self.define(
+                op.result, _cast(f"*({self.place(op)})", stored, self.type(op.result))
+            )
+        if stride == CONSECUTIVE:
+            raw = call(f"rf_load_run_v{stored}", self.place(op), self.mask)
+        else:
+            helpers = {0: "load_if_same", 1: "load_if_run", None: "load_if_run"}
+            raw = self.indexed(op, helpers.get(stride.step, "gather"), self.mask)
+        self.define(op.result, _cast(raw, f"v{stored}", self.type(op.result)))
+
+    def store(self, op: Op) -> None:
+        (index, value), stored = op.operands, _stored(op.array.dtype)
+        if self.strides[index] == UNIFORM:
+            last = self.lane(value, f"rf_last({self.mask})")
+            return self.write(f"*({self.place(op)}) = {_cast(last, repr(value.type), stored)};")
+        raw = _cast(self.vector(value), f"v{value.type!r}", f"v{stored}")
+        if self.strides[index] == CONSECUTIVE:
+            self.write(call(f"rf_store_run_v{stored}", self.place(op), raw, self.mask) + ";")
+        else:
+            helper = "store_if_run" if self.strides[index].step in (1, None) else "scatter"
+            self.write(self.indexed(op, helper, raw, self.mask) + ";")
+
+    def accumulate(self, op: Op) -> None:
+        """An atomic add whose result is not needed, as all those to a gradient are."""
+        (index, value), stored = op.operands, _stored(op.array.dtype)
+        stride, contended = self.strides[index], self.contended(op.array)
+        if not self.is_gang:
+            addend = _cast(self.name(value), repr(value.type), stored)
+            return self.write(call(f"rf_add_one_{stored}", self.place(op), addend, contended) + ";")
+        rest = _cast(self.vector(value), f"v{value.type!r}", f"v{stored}"), self.mask, contended
+        if stride in (UNIFORM, CONSECUTIVE):
+            helper = f"rf_add_{'run' if stride.step else 'sum'}_v{stored}"
+            self.write(call(helper, self.place(op), *rest) + ";")
+        else:
+            helpers = {0: "add_if_same", 1: "add_if_run", None: "add_if_run"}
+            self.write(self.indexed(op, helpers.get(stride.step, "add_scattered"), *rest) + ";")
+
+    def atomic(self, op: Op) -> None:
+        """Lanes take turns. Booleans are worked on as integers."""
+        index, *values = op.operands
+        prefix, stored = "v" * self.is_gang, repr(op.array.dtype)
+        working = repr(I64 if op.result.type is BOOL else op.result.type)
+        x, y = (
+            _cast(self.held_as(op.result, value), self.type(op.result), prefix + working)
+            for value in (values[0], values[-1])
+        )
+        array, after = f"({stored} *){self.arrays[op.array]}", f"rf_after_{op.attr}_{working}"
+        if self.is_gang:
+            helper = f"rf_atomic_v{stored}_v{index.type!r}"
+            arguments = [array, self.vector(index), after, x, y, self.mask]
+        else:
+            helper, arguments = (
+                f"rf_atomic_{stored}",
+                [f"{array} + {self.name(index)}", after, x, y],
+            )
+        old = call(helper, *arguments, self.contended(op.array))
+        self.define(op.result, _cast(old, prefix + working, self.type(op.result)))

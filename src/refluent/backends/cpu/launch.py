@@ -1,0 +1,133 @@
+"""Launching a kernel: choosing code for the block's shape, packing arguments, raising faults."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from refluent.backends.base import Compiled, Dim3
+from refluent.backends.cpu.gangs import EXCHANGE_BYTES
+from refluent.backends.cpu.partition import PARALLEL_WORK, partition, zeroed_copies
+from refluent.backends.cpu.runtime import address
+from refluent.backends.cpu.toolchain import load
+from refluent.backends.cpu.usage import Usage
+from refluent.compiler.dtypes import BOOL, U64
+from refluent.compiler.ir import COLLECTIVES, Array, Value
+
+_PRINT = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)
+_HEADER = "17q"  # The fields of `rf_launch` before its arguments.
+_SERIAL = (1, 1, 0, 0)  # One thread, one part, no copies.
+_NARROWEST_GANG = 3
+
+
+class Launcher:
+    """A `base.Launch`. `compile(axis)` makes the code for gangs along an axis, when first needed."""
+
+    def __init__(
+        self,
+        usage: Usage,
+        compile: Callable[[int | None], Compiled],
+        lanes: int,
+        runtime: ctypes.CDLL,
+    ) -> None:
+        self._usage, self._compile, self._lanes = usage, compile, lanes
+        self._run = runtime.rf_run
+        self._pack = struct.Struct(_HEADER + "".join(map(_format, usage.arguments))).pack
+        self._data = [np.ascontiguousarray(x.data, x.dtype.value) for x in usage.constants]
+        self._constants = [data.ctypes.data for data in self._data]
+        self._fault_words = 1 + max((len(op.operands) - 2 for op in usage.checks), default=0)
+        self._new_fault = ctypes.c_int64 * self._fault_words
+        self._print_callback = _PRINT(self._print) if usage.prints else None
+        self._libraries: dict[int | None, ctypes.CDLL] = {}
+        self._headers: dict[Dim3, tuple[int, ...]] = {}
+
+    def __call__(
+        self, grid: Dim3, block: Dim3, shared_bytes: int, arguments: Sequence[int | float]
+    ) -> None:
+        header = self._headers.get(block) or self._prepare(block)
+        blocks, block_size = grid[0] * grid[1] * grid[2], block[0] * block[1] * block[2]
+        fault = self._new_fault()
+
+        def run(*spread: int) -> int:
+            packed = self._pack(*header, *grid, shared_bytes, *spread, *arguments, *self._constants)
+            return self._run(packed, fault)
+
+        if blocks * block_size * self._usage.work < PARALLEL_WORK:
+            failed = run(*_SERIAL)
+        elif not (cut := partition(self._usage, arguments, blocks, block_size)).copied:
+            failed = run(cut.threads, cut.parts, 0, 0)
+        else:
+            with zeroed_copies(self._usage, cut) as copies:
+                failed = run(cut.threads, cut.parts, len(copies), copies.ctypes.data)
+        if failed:
+            raise self._exception(*fault)
+
+    def _prepare(self, block: Dim3) -> tuple[int, ...]:
+        """The fields of `rf_launch` that depend only on the block's shape."""
+        usage, axis = self._usage, self._gang_axis(block)
+        if axis not in self._libraries:
+            self._libraries[axis] = load(self._compile(axis).binary)
+        library = self._libraries[axis]
+        has_barriers = not COLLECTIVES.isdisjoint(usage.names)
+        frames = self._gangs(block, axis) if has_barriers else 1
+        self._headers[block] = (
+            address(library.rf_run_block),
+            address(self._print_callback),
+            len(usage.arguments),
+            self._fault_words,
+            EXCHANGE_BYTES * has_barriers,
+            frames * ctypes.c_int64.in_dll(library, "rf_frame_bytes").value,
+            *block,
+        )
+        return self._headers[block]
+
+    def _gang_axis(self, block: Dim3) -> int | None:
+        """Lanes go where memory is consecutive: in `a[x, y]` that is along `y`, not `x`."""
+        axes = [axis for axis in range(3) if block[axis] >= _NARROWEST_GANG]
+        if self._usage.needs_single_threads or not axes:
+            return None
+        if len(axes) == 1:
+            return axes[0]
+        return min(axes, key=lambda axis: self._gangs(block, axis) * self._usage.work_along(axis))
+
+    def _gangs(self, block: Dim3, axis: int | None) -> int:
+        if axis is None:
+            return math.prod(block)
+        return math.prod(block) // block[axis] * math.ceil(block[axis] / self._lanes)
+
+    def _exception(self, number: int, *details: int) -> Exception:
+        name = self._usage.kernel.name
+        if number < 0:
+            return MemoryError(
+                f"There is no room for the local and shared arrays of kernel {name}."
+            )
+        check = self._usage.checks[number - 1]
+        values = [
+            word % 2**64 if value.type is U64 else word
+            for value, word in zip(check.operands[2:], details, strict=False)
+        ]
+        return check.attr.exception(name, check.position, values)
+
+    def _print(self, number: int, words: int) -> None:
+        """Goes through Python, so that notebooks and redirections see it."""
+        op = self._usage.prints[number]
+        layout = struct.Struct("".join(map(_format, op.operands)))
+        values = map(_text, op.operands, layout.unpack(ctypes.string_at(words, layout.size)))
+        print("".join(next(values) if piece is None else piece for piece in op.attr))
+
+
+def _format(argument: Array | Value) -> str:
+    if isinstance(argument, Array) or argument.type is U64:
+        return "Q"
+    return "d" if argument.type.is_float else "q"
+
+
+def _text(value: Value, number: Any) -> str:
+    if value.type.is_float:
+        return f"{number:f}"
+    return str(bool(number) if value.type is BOOL else number)

@@ -1,0 +1,89 @@
+"""Cuts a launch into parts, each a range of blocks, for threads to claim.
+
+An array that is only added to gets a zeroed copy for each part, so that adding needs no atomics.
+The copies are summed in order, so the result does not depend on which thread ran which part.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from refluent.backends.cpu.usage import Usage
+from refluent.compiler.ir import Array, Const
+
+# With less work than this, waking the other threads costs more than they save.
+PARALLEL_WORK = 300_000
+
+# Many parts even out the threads' loads, and keep a long float32 sum accurate.
+_PARTS_PER_THREAD = 32
+
+# Merging one element of a copy costs about a unit of work, and an atomic add this many.
+_ATOMIC_WORK = 32
+_MOST_COPIED_BYTES = 2**30
+_MOST_KEPT_BYTES = 2**28
+_LINE = 64
+
+_spare_zeros: list[np.ndarray] = []
+
+
+@dataclass(frozen=True)
+class Partition:
+    threads: int
+    parts: int
+    copied: dict[Array, int]  # With their sizes.
+
+
+def partition(usage: Usage, arguments: Sequence[float], blocks: int, block_size: int) -> Partition:
+    threads = 1 if usage.prints else min(torch.get_num_threads(), blocks)
+    launched = blocks * block_size
+    copied, room = {}, _MOST_COPIED_BYTES
+    for array, additions in usage.additions.items():
+        size = _size(usage, array, arguments)
+        needed = size * array.dtype.itemsize * (threads - 1)
+        if size * threads <= launched * additions * _ATOMIC_WORK and needed <= room:
+            copied[array] = size
+            room -= needed
+    if len(copied) < len(usage.atomic_arrays) and torch.are_deterministic_algorithms_enabled():
+        threads = 1
+    # Parts beyond one for each thread may add about a hundredth to the work.
+    affordable = launched * usage.work // (100 * sum(copied.values()) + PARALLEL_WORK // 8)
+    affordable = min(affordable, room // (8 * sum(copied.values()) + 1))
+    parts = min(blocks, threads * max(1, min(_PARTS_PER_THREAD, affordable // threads)))
+    return Partition(threads, parts, copied if parts > 1 else {})
+
+
+@contextmanager
+def zeroed_copies(usage: Usage, partition: Partition) -> Iterator[np.ndarray]:
+    """The `rf_copies` of a launch, which must leave them zero again.
+
+    Their memory is kept for the next launch, because fresh pages would cost more than the merge.
+    """
+    table, end = [], 0
+    for array, size in partition.copied.items():
+        bytes_apart = -(-size * array.dtype.itemsize // _LINE) * _LINE + _LINE
+        kind = array.dtype.is_float, array.dtype.itemsize
+        table.append((usage.arguments.index(array), *kind, size, bytes_apart, end))
+        end += bytes_apart * (partition.parts - 1)
+    zeros = _take_zeros(end + _LINE)
+    start = -(-zeros.ctypes.data // _LINE) * _LINE
+    yield np.array([(*row[:-1], start + row[-1]) for row in table], np.int64)
+    if zeros.size <= _MOST_KEPT_BYTES and not _spare_zeros:
+        _spare_zeros.append(zeros)
+
+
+def _take_zeros(size: int) -> np.ndarray:
+    try:
+        zeros = _spare_zeros.pop()
+    except IndexError:
+        return np.zeros(size, np.uint8)
+    return zeros if zeros.size >= size else np.zeros(size, np.uint8)
+
+
+def _size(usage: Usage, array: Array, arguments: Sequence[float]) -> int:
+    (size,) = array.shape
+    return size.value if isinstance(size, Const) else int(arguments[usage.arguments.index(size)])
