@@ -42,6 +42,10 @@ class Sweep:
         """The vectors that it uses and does not define."""
         return _inputs(self.operations)
 
+    @property
+    def reductions(self) -> list[Reduce]:
+        return [operation for operation in self.operations if isinstance(operation, Reduce)]
+
 
 @dataclass(frozen=True)
 class Stage:

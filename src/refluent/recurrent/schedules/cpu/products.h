@@ -1,0 +1,108 @@
+// Products of a few rows with packed weights.
+//
+// A panel is a dense piece of a weight: `depth` inputs by `width` outputs. It is packed as one
+// column for each vector of outputs, holding a vector for each input, so that a tile can take any
+// number of columns and still read each in order.
+
+// Offsets are into a row of scratch memory, except `packed`.
+typedef struct {
+    i64 stage;                                     // The one whose row work it follows.
+    i64 weight, block, first_output, first_input;  // Where it is cut from.
+    i64 operand, depth, result, width;
+    i64 adds;  // Whether an earlier panel has begun its sums.
+    i64 packed, column_pitch;
+} Panel;
+
+// Enough independent sums to hide the latency of a multiply-add, and few enough for the registers.
+#define TILE_ROWS 4
+#if RF_AVX512 || RF_NEON
+#define TILE_COLUMNS 4
+#else
+#define TILE_COLUMNS 3
+#endif
+#define MOST_SUMS 16
+#define UNROLLED _Pragma("GCC unroll 16")
+
+// One register of sums. A vector of float64 would be two.
+#define COLUMN_LANES ((i64)(sizeof(column) / sizeof(real)))
+typedef column __attribute__((aligned(sizeof(real)))) loose_column;
+
+static i64 least(i64 a, i64 b) { return a < b ? a : b; }
+
+static i64 columns_of(const Panel *panel) {
+    return (panel->width + COLUMN_LANES - 1) / COLUMN_LANES;
+}
+
+static void pack(const Panel *panel, const Tensor *weight, real *packed, i64 first, i64 end) {
+    const i64 *strides = weight->strides;
+    const real *corner = (const real *)weight->data + panel->block * strides[0] +
+                         panel->first_output * strides[1] + panel->first_input * strides[2];
+    for (i64 index = first; index < end; index++) {
+        real *to = packed + panel->packed + index * panel->column_pitch;
+        const real *from = corner + index * COLUMN_LANES * strides[1];
+        i64 outputs = panel->width - index * COLUMN_LANES;
+        for (i64 k = 0; k < panel->depth; k++, to += COLUMN_LANES, from += strides[2])
+            UNROLLED for (i64 lane = 0; lane < COLUMN_LANES; lane++)
+                to[lane] = lane < outputs ? from[lane * strides[1]] : 0;
+    }
+}
+
+// `rows` and `columns` are constants, so that the sums stay in registers.
+RF_INLINE void multiply_tile(int rows, int columns, const Panel *panel, const real *packed,
+                             real *scratch, i64 row_pitch, i64 first) {
+    const real *operand = scratch + panel->operand;
+    const real *weights = packed + panel->packed + first * panel->column_pitch;
+    real *result = scratch + panel->result + first * COLUMN_LANES;
+    i64 depth = panel->depth, column_pitch = panel->column_pitch;
+    column sums[MOST_SUMS];
+
+    UNROLLED for (int n = 0; n < rows * columns; n++) sums[n] = (column){0};
+    _Pragma("GCC unroll 2") for (i64 k = 0; k < depth; k++) {
+        const real *line = weights + k * COLUMN_LANES;
+        UNROLLED for (int r = 0; r < rows; r++) {
+            column input = operand[r * row_pitch + k] - (column){0};
+            UNROLLED for (int c = 0; c < columns; c++) {
+                column weight = *(const column *)(line + c * column_pitch);
+                sums[r * columns + c] = multiply_add(input, weight, sums[r * columns + c]);
+            }
+        }
+    }
+    UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int c = 0; c < columns; c++) {
+        loose_column *to = (loose_column *)(result + r * row_pitch) + c;
+        *to = panel->adds ? *to + sums[r * columns + c] : sums[r * columns + c];
+    }
+}
+
+// Takes `count` rows through as many strips of `columns` as fit, and says where they end. A strip
+// stays in the nearest cache while all the rows pass.
+RF_INLINE i64 multiply_strips(int rows, int columns, const Panel *panel, const real *packed,
+                              real *scratch, i64 row_pitch, i64 count, i64 first, i64 end) {
+    // A last strip of one column would leave the processor waiting for its few sums.
+    for (; first + columns <= end && !(columns == 3 && first + 4 == end); first += columns)
+        for (i64 row = 0; row < count; row += rows)
+            multiply_tile(rows, columns, panel, packed, scratch + row * row_pitch, row_pitch, first);
+    return first;
+}
+
+// Columns `first` to `end` of a panel, for `count` rows. It may use a spare row after them, and
+// spare lanes after the last output.
+static void multiply(const Panel *panel, const real *packed, real *scratch, i64 row_pitch,
+                     i64 count, i64 first, i64 end) {
+#define STRIPS(rows, columns, count) \
+    next = multiply_strips(rows, columns, panel, packed, scratch, row_pitch, count, next, end)
+    i64 tiled = (count + 1) / TILE_ROWS * TILE_ROWS, next = first;
+    STRIPS(TILE_ROWS, TILE_COLUMNS, tiled);
+    STRIPS(TILE_ROWS, 2, tiled);
+    STRIPS(TILE_ROWS, 1, tiled);
+    scratch += tiled * row_pitch;
+    next = first;
+    if (count - tiled == 2) {
+        STRIPS(2, 4, 2);
+        STRIPS(2, 1, 2);
+    } else if (count - tiled == 1) {
+        STRIPS(1, 8, 1);
+        STRIPS(1, 4, 1);
+        STRIPS(1, 1, 1);
+    }
+#undef STRIPS
+}

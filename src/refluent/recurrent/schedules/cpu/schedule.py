@@ -1,0 +1,107 @@
+"""Compiles a step program, shares a run among threads, and calls the loop."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from array import array
+from collections.abc import Callable
+from collections.abc import Sequence as Tensors
+from typing import NamedTuple
+
+import torch
+
+from refluent.backends.cpu import runtime
+from refluent.backends.cpu.toolchain import find_toolchain
+from refluent.compiler.errors import ToolchainError
+from refluent.recurrent.program import StepProgram
+from refluent.recurrent.schedules.cpu.layout import Layout
+from refluent.recurrent.schedules.cpu.source import loop_source, program_source
+
+# Below this many multiply-adds in a run, waking other threads costs more than it saves.
+_LEAST_PARALLEL_WORK = 1 << 20
+_ROW_WORK_PER_ELEMENT = 16
+
+# Weights larger than a core's own cache are read from afar at every step. It takes this many rows
+# for the arithmetic to hide that, and more rows than the most would push scratch memory out too.
+_OWN_CACHE_BYTES = 512 << 10
+_FEWEST_ROWS, _MOST_ROWS = 8, 64
+
+
+class CpuSchedule:
+    name = "cpu"
+
+    def refusal(self, program: StepProgram, device: torch.device) -> str | None:
+        if device.type != "cpu":
+            return "it runs only on the CPU"
+        try:
+            find_toolchain()
+        except ToolchainError as error:
+            return str(error)
+        return None
+
+    def prepare(self, program: StepProgram, device: torch.device) -> CpuRunner:
+        return CpuRunner(program)
+
+
+CPU = CpuSchedule()
+
+
+class Sharing(NamedTuple):
+    """How a run is spread: each thread has its own rows, or its own part of every product."""
+
+    threads: int
+    shares_products: bool
+    rows_at_once: int
+
+
+class CpuRunner:
+    def __init__(self, program: StepProgram) -> None:
+        self.program = program
+        self.layout = layout = Layout(program, find_toolchain().lanes)
+        self.weights = {product.weight for product in layout.products}
+        self.run_loop = _loop(program.dtype)
+        self.library = runtime.build(program_source(layout))
+        self.panels = array("q", [word for panel in layout.panels for word in panel])
+        self.fixed_words = (
+            runtime.parallel_for(),
+            runtime.address(self.library.row_work),
+            len(layout.stages),
+            self.panels.buffer_info()[0],
+            len(layout.panels),
+            layout.row_pitch,
+            program.reverse,
+        )
+
+    def __call__(self, tensors: Tensors[torch.Tensor], steps: int, batch: int) -> None:
+        layout, dtype = self.layout, self.program.dtype
+        tensors = [x.to(dtype) if n in self.weights else x for n, x in enumerate(tensors)]
+        sharing = self.share(steps, batch)
+        groups = 1 if sharing.shares_products else sharing.threads
+        scratch_size = groups * (sharing.rows_at_once + 1) * layout.row_pitch
+        memory = torch.empty(layout.packed_size + scratch_size, dtype=dtype, device="cpu")
+        packed = memory.data_ptr()
+        scratch = packed + layout.packed_size * dtype.itemsize
+
+        run = array("q", (*self.fixed_words, packed, scratch, steps, batch, *sharing))
+        for tensor in tensors:
+            run.extend((tensor.data_ptr(), *(0, 0, *tensor.stride())[-3:]))
+        self.run_loop(run.buffer_info()[0])
+
+    def share(self, steps: int, batch: int) -> Sharing:
+        layout = self.layout
+        work = steps * batch * (layout.packed_size + _ROW_WORK_PER_ELEMENT * layout.row_pitch)
+        threads = torch.get_num_threads() if work >= _LEAST_PARALLEL_WORK else 1
+        is_large = layout.packed_size * self.program.dtype.itemsize > _OWN_CACHE_BYTES
+        # Blocks that overrun into the next must be computed in order.
+        if threads > 1 and is_large and batch < _FEWEST_ROWS * threads and not layout.overrun:
+            return Sharing(threads, True, min(batch, _MOST_ROWS))
+        threads = min(threads, batch)
+        return Sharing(threads, False, min(-(-batch // threads), _MOST_ROWS))
+
+
+@functools.cache
+def _loop(dtype: torch.dtype) -> Callable[[int], None]:
+    run_loop = runtime.build(loop_source(dtype)).run_loop
+    run_loop.argtypes, run_loop.restype = [ctypes.c_void_p], None
+    return run_loop

@@ -1,0 +1,101 @@
+"""Replays turns as graphs, since Python takes several times longer to launch one than it runs."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+
+import torch
+
+from refluent.backends.gpu.device import GpuDevice
+from refluent.recurrent.schedules.stepwise.workspace import Workspace
+
+# A graph holds one of these numbers of turns. Any T is a few graphs, and a few plain launches.
+GRAPH_TURNS = (64, 16, 4)
+
+# The least recently used workspaces go, with their graphs, beyond either of these.
+MOST_WORKSPACES = 64
+MOST_BYTES = 512 << 20
+
+
+class GraphedWorkspace:
+    """A workspace for the runs on one stream, and the graphs captured in it so far."""
+
+    def __init__(self, workspace: Workspace, size: int, recorder: _Recorder) -> None:
+        self.workspace, self.size, self.recorder = workspace, size, recorder
+        self.graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self.in_use = threading.Lock()
+
+    def take_turns(self, count: int) -> None:
+        """The first time they are launched plainly, which also sets up the matrix library."""
+        if count in self.graphs:
+            return self.graphs[count].replay()
+        self.workspace.take_turns(count)
+        if _is_alone():
+            self.graphs[count] = self.recorder.capture(lambda: self.workspace.take_turns(count))
+
+
+_workspaces: OrderedDict[Hashable, GraphedWorkspace] = OrderedDict()
+_looking_up = threading.Lock()
+
+
+def graphed_workspace(
+    owner: Hashable, backend: GpuDevice, size: int, make: Callable[[], Workspace]
+) -> GraphedWorkspace:
+    """The workspace of `size` bytes that `owner` has for the current stream, or a new one."""
+    stream = torch.cuda.current_stream(backend.index).cuda_stream
+    key = owner, stream
+    with _looking_up:
+        if key not in _workspaces:
+            while _workspaces and (
+                len(_workspaces) >= MOST_WORKSPACES
+                or size + sum(kept.size for kept in _workspaces.values()) > MOST_BYTES
+            ):
+                _workspaces.popitem(last=False)
+            _workspaces[key] = GraphedWorkspace(make(), size, _recorder(backend, stream))
+        _workspaces.move_to_end(key)
+        return _workspaces[key]
+
+
+def _is_alone() -> bool:
+    """Whether no other thread is likely to be using the GPU.
+
+    While a capture lasts, other threads' random numbers and waits for the whole device fail.
+    Autograd's thread, which Python calls a dummy, works while the thread that called it waits.
+    """
+    current, main = threading.current_thread(), threading.main_thread()
+    others_idle = all(thread.daemon or thread is main for thread in threading.enumerate())
+    return others_idle and (current is main or current.name.startswith("Dummy"))
+
+
+class _Recorder:
+    """Captures the graphs that are replayed on one stream.
+
+    A captured product holds the address of the matrix library's own workspace, which PyTorch keeps
+    for each stream and may free when any graph from that stream goes. So every stream that replays
+    has a private one to capture on, and a memory pool that outlives the graphs.
+    """
+
+    def __init__(self, backend: GpuDevice) -> None:
+        self.stream = torch.cuda.ExternalStream(backend.create_stream(), backend.index)
+        self.first_graph: torch.cuda.CUDAGraph | None = None  # It keeps the pool alive.
+        self.in_use = threading.Lock()
+
+    def capture(self, launches: Callable[[], None]) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        with self.in_use, torch.cuda.stream(self.stream):
+            pool = self.first_graph.pool() if self.first_graph else None
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            try:
+                launches()
+            finally:
+                graph.capture_end()
+            self.first_graph = self.first_graph or graph
+        return graph
+
+
+@functools.cache
+def _recorder(backend: GpuDevice, stream: int) -> _Recorder:
+    return _Recorder(backend)
