@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -122,3 +123,8 @@ def rebind_scheduler_watch(optimizer: Any) -> None:
 
     vars(step)["_wrapped_by_lr_sched"] = True
     optimizer.step = step
+
+
+def raw_stream_getter() -> Callable[[int], int]:
+    """A function from a GPU's index to its current stream's handle, with no `Stream` object."""
+    return torch._C._cuda_getCurrentRawStream

@@ -1,0 +1,47 @@
+// What NVIDIA spells in its own way.
+
+#ifdef RF_MAX_THREADS
+#define RF_KERNEL extern "C" __global__ __launch_bounds__(RF_MAX_THREADS)
+#else
+#define RF_KERNEL extern "C" __global__
+#endif
+
+RF_INLINE float rf_widen(f16 x) {
+  float y;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(u16(x)));
+  return y;
+}
+
+RF_INLINE f16 rf_to_f16(float x) {
+  u16 y;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x));
+  return f16(y);
+}
+
+#if __CUDA_ARCH__ >= 800
+#define RF_HAS_BF16
+RF_INLINE bf16 rf_to_bf16(float x) {
+  u16 y;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x));
+  return bf16(y);
+}
+#endif
+
+#if __CUDA_ARCH__ >= 750
+#define RF_HAS_FAST_TANH
+RF_INLINE float rf_fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+#endif
+
+RF_INLINE float rf_fast_div(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// Lanes that do not exist or have ended are not waited for, so the full mask is always right.
+RF_INLINE void rf_warp_barrier() { __syncwarp(); }
+RF_INLINE i64 rf_ballot(bool condition) { return __ballot_sync(~0u, condition); }
+RF_INLINE u32 rf_shuffle_word(u32 word, i32 thread) { return __shfl_sync(~0u, word, thread); }
+RF_INLINE i64 rf_block_count(bool condition) { return __syncthreads_count(condition); }

@@ -1,0 +1,91 @@
+"""The CUDA driver's names and numbers."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
+
+from refluent.backends.gpu.driver import ARGUMENTS, Driver
+from refluent.backends.gpu.library import Signatures
+
+_NAMES = {
+    "initialise": "cuInit",
+    "device_attribute": "cuDeviceGetAttribute",
+    "load_module": "cuModuleLoadData",
+    "get_function": "cuModuleGetFunction",
+    "function_attribute": "cuFuncGetAttribute",
+    "launch": "cuLaunchKernel",
+    "allocate": "cuMemAlloc_v2",
+    "allocate_host": "cuMemHostAlloc",
+    "map_host": "cuMemHostGetDevicePointer_v2",
+    "fill": "cuMemsetD32Async",
+    "create_stream": "cuStreamCreate",
+    "wait_for_stream": "cuStreamSynchronize",
+    "wait_for_device": "cuCtxSynchronize",
+    "swap_capture_mode": "cuThreadExchangeStreamCaptureMode",
+}
+
+SIGNATURES: Signatures = {
+    **{ours: (theirs, ARGUMENTS[ours]) for ours, theirs in _NAMES.items()},
+    "get_context": ("cuCtxGetCurrent", [POINTER(c_void_p)]),
+    "set_context": ("cuCtxSetCurrent", [c_void_p]),
+    "primary_context": ("cuDevicePrimaryCtxRetain", [POINTER(c_void_p), c_int]),
+    "describe": ("cuGetErrorString", [c_int, POINTER(c_char_p)]),
+    "set_function_attribute": ("cuFuncSetAttribute", [c_void_p, c_int, c_int]),
+    "launch_configured": ("cuLaunchKernelEx", [c_void_p] * 4),
+    "active_clusters": ("cuOccupancyMaxActiveClusters", [POINTER(c_int), c_void_p, c_void_p]),
+    "active_blocks": (
+        "cuOccupancyMaxActiveBlocksPerMultiprocessor",
+        [POINTER(c_int), c_void_p, c_int, c_size_t],
+    ),
+}
+
+DEVICE_ATTRIBUTES = {
+    "threads": 1,
+    "block_x": 2,
+    "block_y": 3,
+    "block_z": 4,
+    "grid_x": 5,
+    "grid_y": 6,
+    "grid_z": 7,
+    "processors": 16,
+    "major": 75,
+    "minor": 76,
+    "shared_bytes": 97,
+}
+FUNCTION_DYNAMIC_SHARED_BYTES, FUNCTION_ALLOW_LARGE_CLUSTERS = 8, 14
+LAUNCH_COOPERATIVE, LAUNCH_CLUSTER = 2, 4
+
+
+class LaunchAttribute(ctypes.Structure):
+    _fields_ = (("kind", c_int), ("padding", c_int), ("value", c_uint * 16))
+
+
+class LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", POINTER(LaunchAttribute)),
+        ("attribute_count", c_uint),
+    )
+
+
+class CudaDriver(Driver):
+    device_attributes = DEVICE_ATTRIBUTES
+    launch_end = 0
+    context_type = c_void_p
+
+    def __init__(self) -> None:
+        super().__init__("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1", SIGNATURES)
+        self("initialise", 0)
+
+    def context_of(self, index: int) -> int:
+        return self.get("primary_context", c_void_p, index)
+
+    def explain(self, status: int) -> str:
+        text = c_char_p()
+        self.functions["describe"](status, text)
+        return f"{(text.value or b'unknown error').decode()} ({status})"

@@ -1,0 +1,86 @@
+"""Compiling for NVIDIA GPUs with NVRTC."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from ctypes import POINTER, c_int
+from pathlib import Path
+
+import torch
+
+from refluent.backends.gpu import GpuTarget
+from refluent.backends.gpu.compiler import RuntimeCompiler, compiler_signatures
+from refluent.backends.gpu.library import Library, Signatures, find_library
+from refluent.compiler.errors import ToolchainError
+
+_FIRST_WITH_OWN_FEATURES = (
+    90  # From here on, a name such as sm_90a unlocks the chip's own features.
+)
+
+
+class Nvrtc(RuntimeCompiler):
+    name = "NVRTC"
+    signatures: Signatures = {  # noqa: RUF012
+        **compiler_signatures("nvrtc", "CUBIN"),
+        "architecture_count": ("nvrtcGetNumSupportedArchs", [POINTER(c_int)]),
+        "architectures": ("nvrtcGetSupportedArchs", [POINTER(c_int)]),
+    }
+
+    @functools.cached_property
+    def library(self) -> Library:
+        # NVRTC opens this by its bare name, which works only once it is loaded.
+        if builtins := find_library([self.path.parent], ["libnvrtc-builtins.so.*"]):
+            ctypes.CDLL(str(builtins))
+        return Library(self.path, self.signatures)
+
+    def architectures(self) -> list[str]:
+        numbers = (c_int * self.library.get("architecture_count", c_int))()
+        self.library("architectures", numbers)
+        specific = [f"sm_{number}a" for number in numbers if number >= _FIRST_WITH_OWN_FEATURES]
+        return [f"sm_{number}" for number in numbers] + specific
+
+
+@functools.cache
+def find_nvrtc() -> Nvrtc:
+    """PyTorch's own NVRTC, or else a toolkit's. One of PyTorch's CUDA version suits the driver."""
+    major = (torch.version.cuda or "").partition(".")[0]
+    for version in (major, ""):
+        patterns = [f"libnvrtc.so.{version}*", f"nvrtc64_{version}*_0.dll"]
+        if path := find_library(_folders(), patterns):
+            return Nvrtc(path)
+    raise ToolchainError(
+        "NVRTC, which compiles for NVIDIA GPUs, was not found.",
+        remedy="Install a CUDA build of PyTorch, or run `pip install nvidia-cuda-nvrtc`.",
+    )
+
+
+def _folders() -> Iterator[Path]:
+    torch_folder = Path(torch.__file__).parent
+    yield torch_folder / "lib"
+    for packages in (torch_folder.parent, *map(Path, filter(None, sys.path))):
+        yield from sorted(packages.glob("nvidia/*/lib"))
+    toolkits = os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")
+    for root in filter(None, (*toolkits, sys.prefix, "/usr/local/cuda")):
+        yield from (Path(root, name) for name in ("lib64", "lib", "bin"))
+    yield from Path("/usr/lib").glob("*-linux-gnu")
+
+
+class CudaTarget(GpuTarget):
+    """An NVIDIA architecture, such as `sm_90`."""
+
+    lanes = 32
+    dialect = Path(__file__).with_name("dialect.cuh")
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @property
+    def compiler(self) -> Nvrtc:
+        return find_nvrtc()
+
+    def options(self, contract: bool) -> list[str]:
+        return [f"--gpu-architecture={self.name}", f"--fmad={str(contract).lower()}"]

@@ -1,0 +1,86 @@
+"""A GPU: its limits, and loading kernels onto it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import c_int, c_void_p
+
+from refluent.backends.base import Compiled, Device, Dim3, Launch, Limits
+from refluent.backends.gpu.driver import FUNCTION_ATTRIBUTES, STREAM_NON_BLOCKING, Driver
+from refluent.backends.gpu.faults import FaultLog
+from refluent.backends.gpu.launch import layout_of, make_launch
+from refluent.backends.gpu.target import GpuTarget, symbol_of
+from refluent.compiler.ir import Function
+
+
+class GpuDevice(Device):
+    """Code is never unloaded from it, because a captured graph may still refer to it."""
+
+    target: GpuTarget
+
+    def __init__(self, driver: Driver, index: int) -> None:
+        self.driver = driver
+        self.index = index
+        self.context = driver.context_of(index)
+        self.limits = Limits(
+            threads=self.attribute("threads"),
+            block=self._per_axis("block"),
+            grid=self._per_axis("grid"),
+            shared_bytes=self.attribute("shared_bytes"),
+            processors=self.attribute("processors"),
+        )
+        self.faults = FaultLog(self)
+
+    def load(self, kernel: Function) -> Launch:
+        symbol = symbol_of(kernel)
+        unbounded = self.load_function(self.target.compile(kernel), symbol)
+        most_threads = self.function_attribute(unbounded, "threads")
+        bounded: dict[int, c_void_p] = {}
+
+        def function_for(block: Dim3, shared_bytes: int) -> c_void_p:
+            threads = math.prod(block)
+            if threads <= most_threads:
+                return unbounded
+            if threads not in bounded:  # It needs too many registers for a block so large.
+                bounded[threads] = self.load_function(self.target.compile(kernel, threads), symbol)
+            return bounded[threads]
+
+        return make_launch(self, layout_of(kernel), function_for, self.faults.register(kernel))
+
+    def synchronize(self) -> None:
+        self.wait()
+        self.faults.raise_recorded()
+
+    def wait(self) -> None:
+        with self.driver.using(self.context):
+            self.driver("wait_for_device")
+
+    def create_stream(self) -> int:
+        """A new stream that does not wait for the default one. It lasts as long as the process."""
+        with self.current():
+            return self.driver.get("create_stream", c_void_p, STREAM_NON_BLOCKING)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """The setting for a driver call about this GPU, from any thread and at any time."""
+        with self.driver.using(self.context), self.driver.beside_capture():
+            yield
+
+    def load_function(self, compiled: Compiled, symbol: str) -> c_void_p:
+        with self.current():
+            module = self.driver.get("load_module", c_void_p, compiled.binary)
+            return c_void_p(self.driver.get("get_function", c_void_p, module, symbol.encode()))
+
+    def function_attribute(self, function: c_void_p, name: str) -> int:
+        with self.current():
+            return self.driver.get("function_attribute", c_int, FUNCTION_ATTRIBUTES[name], function)
+
+    def attribute(self, name: str) -> int:
+        number = self.driver.device_attributes[name]
+        return self.driver.get("device_attribute", c_int, number, self.index)
+
+    def _per_axis(self, name: str) -> Dim3:
+        x, y, z = (self.attribute(f"{name}_{axis}") for axis in "xyz")
+        return x, y, z

@@ -1,0 +1,58 @@
+"""From IR or source text to a GPU's machine code."""
+
+from __future__ import annotations
+
+import re
+from abc import abstractmethod
+from functools import cached_property
+from pathlib import Path
+
+from refluent.backends.base import Compiled, Target
+from refluent.backends.gpu.compiler import RuntimeCompiler
+from refluent.backends.gpu.lanes import map_to_hardware
+from refluent.compiler.c_printer import KERNEL_NAME, print_kernel
+from refluent.compiler.ir import Function
+
+
+def symbol_of(kernel: Function) -> str:
+    """The kernel's name in its machine code, which is what profilers show."""
+    return "refluent_" + re.sub("[^A-Za-z0-9]+", "_", kernel.name)[:100]
+
+
+class GpuTarget(Target):
+    """One GPU architecture."""
+
+    is_gpu = True
+    lanes: int  # How many threads the hardware runs in step.
+    dialect: Path
+
+    @property
+    @abstractmethod
+    def compiler(self) -> RuntimeCompiler:
+        """The installed compiler. Raises `ToolchainError` if there is none."""
+
+    @abstractmethod
+    def options(self, contract: bool) -> list[str]:
+        """Options that select this architecture, and allow or forbid forming new `fma`s."""
+
+    @cached_property
+    def prelude(self) -> str:
+        """The definitions that printed code relies on."""
+        here = Path(__file__).parent
+        shared = [here / name for name in ("scalars.cuh", "atomics.cuh", "threads.cuh")]
+        return "\n".join(path.read_text() for path in (here / "types.cuh", self.dialect, *shared))
+
+    def compile(self, kernel: Function, threads: int | None = None) -> Compiled:
+        """With `threads`, it uses few enough registers for blocks of that size."""
+        options = [*self.options(contract=False), f"-D{KERNEL_NAME}={symbol_of(kernel)}"]
+        if threads:
+            options.append(f"-DRF_MAX_THREADS={threads}")
+        return self._compile(print_kernel(map_to_hardware(kernel, self.lanes)), options)
+
+    def compile_source(self, source: str) -> Compiled:
+        """Compiles C++ that was not printed from a kernel. It can use the `prelude`."""
+        return self._compile(source, self.options(contract=True))
+
+    def _compile(self, source: str, options: list[str]) -> Compiled:
+        source = f"{self.prelude}\n{source}"
+        return Compiled(source, self.compiler.compile(source, self.name, ["-std=c++17", *options]))

@@ -1,0 +1,47 @@
+// How threads meet, and how one reports a failed check.
+
+RF_INLINE void rf_barrier() { __syncthreads(); }
+RF_INLINE void rf_fence() { __threadfence(); }
+
+// The value of another thread in the same hardware warp, given by its number in the block.
+template <class T> RF_INLINE T rf_shuffle(T value, i32 thread) {
+  const u64 bits = rf_bitcast<Bits<T>>(value);
+  u64 other = rf_shuffle_word(u32(bits), thread);
+  if constexpr (sizeof(T) == 8) other |= u64(rf_shuffle_word(u32(bits >> 32), thread)) << 32;
+  return rf_bitcast<T>(Bits<T>(other));
+}
+
+// faults.py mirrors these two. The record is in the host's memory, where every launch can look at
+// it for free. The claim is in the device's, where a million failing threads cost little.
+struct FaultRecord {
+  i64 kernel;  // 0 while there is no fault.
+  i64 check;
+  i64 details[126];
+};
+
+struct Faults {
+  u32* claim;
+  volatile FaultRecord* record;
+  i64 kernel;
+};
+
+template <class... Details> RF_COLD void rf_record(Faults faults, i32 check, Details... details) {
+  static_assert(sizeof...(details) * sizeof(i64) <= sizeof(FaultRecord::details), "too many");
+  if (*(volatile u32*)faults.claim || atomicExch(faults.claim, 1u)) return;
+  volatile i64* next = faults.record->details;
+  ((*next++ = details), ...);
+  faults.record->check = check;
+  __threadfence_system();
+  faults.record->kernel = faults.kernel;
+  __threadfence_system();
+}
+
+template <class... Details> RF_INLINE void rf_fail(Faults faults, i32 check, Details... details) {
+  rf_record(faults, check, i64(details)...);
+}
+
+// A loop might be waiting for a thread that has failed, so now and then it looks.
+RF_INLINE bool rf_abandoned(Faults faults, i64 iteration) {
+  return u32(iteration + 1) % 4096 == 0 && *(volatile u32*)faults.claim &&
+         faults.record->kernel == faults.kernel;
+}
