@@ -1,0 +1,280 @@
+"""Python's operators. Each goes by the name of the IR primitive nearest to it."""
+
+from __future__ import annotations
+
+from functools import reduce
+from typing import Any
+
+from refluent.compiler.dtypes import BOOL, F64, I64, U64, DType
+from refluent.compiler.frontend.emitter import Emitter
+from refluent.compiler.frontend.items import (
+    ONE,
+    ZERO,
+    Complex,
+    Item,
+    Number,
+    Range,
+    Static,
+    Whole,
+    is_tuple,
+    noun,
+)
+from refluent.compiler.frontend.joins import select
+from refluent.compiler.frontend.numbers import (
+    WEAK,
+    WholeKind,
+    as_bool,
+    as_integer,
+    as_real,
+    as_value,
+    common_kind,
+    constant,
+    constant_integer,
+    floating,
+    is_exact,
+    is_real,
+    literal,
+    number_kind,
+)
+from refluent.compiler.frontend.objects import as_dtype
+from refluent.compiler.frontend.views import integer, number
+from refluent.compiler.ir import FALSE, TRUE, Const, Fault, Value
+
+_BITWISE = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
+_MOST_PRODUCTS = 16  # A constant exponent up to this is multiplied out.
+
+_ZERO_DIVISION = Fault(
+    ZeroDivisionError, "integer division or modulo by zero", "Test the divisor first."
+)
+_NEGATIVE_POWER = Fault(
+    ValueError, "an integer cannot be raised to the negative power {}", "Make the base a float."
+)
+
+
+def truth(e: Emitter, item: Item) -> Value:
+    if isinstance(item, Complex):
+        return compare(e, "ne", item, ZERO)
+    if isinstance(item, tuple):
+        return Const(BOOL, bool(item))
+    if isinstance(item, Static):
+        return Const(BOOL, item.value is not None and item != Static(""))
+    return as_bool(e, number(e, item))
+
+
+def unary(e: Emitter, name: str, item: Item) -> Any:
+    """`neg`, `abs` or `not`, which is `~`."""
+    if isinstance(item, Complex) and name != "not":
+        return floating(e, "hypot", *item) if name == "abs" else binary(e, "sub", ZERO, item)
+    x = number(e, item)
+    kind = number_kind(x)
+    if name == "not":
+        is_plain = isinstance(x, Value) and not is_real(kind)
+        return e.apply("not", x if is_plain else integer(e, x, "The operand of ~"))
+    if isinstance(x, Whole):
+        return Whole(e.apply(name, x.integer), floating(e, name, x.real))
+    if is_real(kind):
+        return floating(e, name, x)
+    return e.apply(name, as_integer(e, x, U64 if kind is U64 else I64))
+
+
+def binary(e: Emitter, name: str, left: Item, right: Item) -> Any:
+    if isinstance(left, Complex) or isinstance(right, Complex):
+        return _complex(e, name, as_complex(e, left), right)
+    if isinstance(left, tuple) and isinstance(right, tuple) and name == "add":
+        return e.bounded((*left, *right))
+    if isinstance(left, tuple) and name == "mul":
+        times = max(0, constant_integer(e, right, "The count that repeats a tuple"))
+        e.limit_tuple(max(times, times * len(left)))
+        return e.bounded(tuple(left) * times)
+    a, b = number(e, left), number(e, right)
+    if name in _BITWISE:
+        return _bitwise(e, name, a, b)
+    if name == "pow":
+        return _power(e, a, b)
+    kind = common_kind(a, b, at_least=I64)
+    if is_real(kind) or name == "div":
+        return floating(e, name, a, b)
+    type = U64 if kind is U64 else I64
+    x, y = as_integer(e, a, type), as_integer(e, b, type)
+    if name in ("floordiv", "mod"):
+        y = e.check(y, e.apply("ne", y, 0), _ZERO_DIVISION)
+    result = e.apply(name, x, y)
+    return _whole(e, name, result, a, b) if isinstance(kind, WholeKind) else result
+
+
+def _whole(e: Emitter, name: str, result: Value, a: Number, b: Number) -> Whole:
+    """Arithmetic on rounded floats is exact while they are small, and floating beyond."""
+    real = floating(e, name, a, b)
+    is_offset = name in ("add", "sub") and abs(constant(b) or constant(a) or 2**24) < 2**8
+    if is_offset or name in ("min", "max"):
+        return Whole(result, real)
+    reals = [real, *[x.real for x in (a, b) if isinstance(x, Whole)]]
+    exact = _every(e, [is_exact(e, x) for x in reals])
+    return Whole(result, select(e, exact, result, real))
+
+
+def _every(e: Emitter, conditions: list[Value]) -> Value:
+    return reduce(lambda a, b: e.apply("and", a, b), conditions) if conditions else TRUE
+
+
+def _bitwise(e: Emitter, name: str, a: Number, b: Number) -> Value:
+    is_shift = name in ("shl", "shr")
+    kind = number_kind(a) if is_shift else common_kind(a, b)
+    if kind is BOOL and not is_shift:
+        return e.apply(name, as_bool(e, a), as_bool(e, b))
+    type = U64 if kind is U64 else I64
+    x, y = (e.cast(integer(e, v, f"An operand of {_BITWISE[name]}"), type) for v in (a, b))
+    if not is_shift or (isinstance(y, Const) and 0 <= y.value < 64):
+        return e.apply(name, x, y)
+    emptied = e.apply("shr", x, 63) if name == "shr" and type is I64 else Const(type, 0)
+    shifted = e.apply(name, x, e.apply("and", y, 63))
+    return select(e, e.apply("below", y, 64), shifted, emptied)
+
+
+def _power(e: Emitter, base: Number, exponent: Number) -> Item:
+    kind, known = common_kind(base, exponent, at_least=I64), constant(exponent)
+    if is_real(kind) or (known is not None and known < 0):
+        precision = common_kind(base, exponent, at_least=WEAK)
+        base = as_value(e, base, precision) if isinstance(precision, DType) else as_real(e, base)
+    if known == 0.5:
+        return floating(e, "sqrt", base)
+    if known is not None and abs(known) <= _MOST_PRODUCTS and known == int(known):
+        return _multiply_out(e, base, int(known))
+    if is_real(number_kind(base)):
+        return floating(e, "pow", base, exponent)
+    type = U64 if kind is U64 else I64
+    result = _integer_power(e, as_integer(e, base, type), as_integer(e, exponent))
+    return _whole(e, "pow", result, base, exponent) if isinstance(kind, WholeKind) else result
+
+
+def _multiply_out(e: Emitter, base: Number | Complex, n: int) -> Item:
+    if n < 0:
+        return _multiply_out(e, binary(e, "div", ONE, base), -n)
+    if n == 0:  # A 1 of the base's own kind.
+        return ONE if isinstance(base, Complex) else _like(e, 1, base)
+    if n == 1:
+        return base
+    half = _multiply_out(e, base, n // 2)
+    square = binary(e, "mul", half, half)
+    return binary(e, "mul", square, base) if n % 2 else square
+
+
+def _like(e: Emitter, value: int, x: Number) -> Number:
+    kind = common_kind(x, at_least=I64)
+    if isinstance(kind, DType):
+        return Const(kind, value)
+    return literal(e, float(value) if kind is WEAK else value)
+
+
+def _integer_power(e: Emitter, base: Value, exponent: Value) -> Value:
+    if isinstance(base, Const) and isinstance(exponent, Const):
+        return Const(base.type, pow(base.value, abs(exponent.value), 2**64))
+    allowed = (e.term(exponent) >= 0) | e.term(base).apply("abs").eq(1)
+    exponent = e.check(exponent, allowed.value, _NEGATIVE_POWER, exponent)
+    if constant(base) == 2:
+        return _bitwise(e, "shl", Const(base.type, 1), exponent)
+
+    def square_and_multiply(_: Value, *carried: Value) -> list[Value]:
+        result, square, bits = map(e.term, carried)
+        result = (bits & 1).ne(0).select(result * square, result)
+        bits = bits >> 1
+        return [x.value for x in (bits.ne(0), result, square * square, bits)]
+
+    initial = (Const(base.type, 1), base, e.apply("abs", exponent))
+    return e.loop(Const(I64, 64), initial, square_and_multiply)[0]
+
+
+def as_complex(e: Emitter, item: Item) -> Complex:
+    return item if isinstance(item, Complex) else Complex(number(e, item), ZERO)
+
+
+def _complex(e: Emitter, name: str, z: Complex, right: Item) -> Item:
+    if name == "pow":
+        n = constant_integer(e, right, "The power of a complex number")
+        return as_complex(e, _multiply_out(e, z, n))
+    w = as_complex(e, right)
+
+    def products(combine: str, a: Number, b: Number, c: Number, d: Number) -> Number:
+        return floating(e, combine, floating(e, "mul", a, b), floating(e, "mul", c, d))
+
+    if name in ("add", "sub"):
+        return Complex(floating(e, name, z.real, w.real), floating(e, name, z.imag, w.imag))
+    if name in ("mul", "div") and not isinstance(right, Complex):
+        return Complex(floating(e, name, z.real, w.real), floating(e, name, z.imag, w.real))
+    if name == "mul":
+        real = products("sub", z.real, w.real, z.imag, w.imag)
+        return Complex(real, products("add", z.real, w.imag, z.imag, w.real))
+    if name == "div":
+        size = floating(e, "hypot", *w)
+        turn = Complex(floating(e, "div", w.real, size), floating(e, "div", w.imag, size))
+        turned = binary(e, "mul", z, turn._replace(imag=floating(e, "neg", turn.imag)))
+        return binary(e, "div", turned, size)
+    raise e.error("Complex numbers only have + - * / and **.", "Use .real, .imag or abs().")
+
+
+def compare(e: Emitter, name: str, left: Item, right: Item) -> Value:
+    """`lt`, `le`, `gt`, `ge`, `eq` or `ne`."""
+    if name in ("gt", "ge"):
+        return compare(e, "lt" if name == "gt" else "le", right, left)
+    if name in ("eq", "ne") and (equal := _equal_objects(e, left, right)):
+        return equal if name == "eq" else e.apply("not", equal)
+    if isinstance(left, tuple) and is_tuple(left) and isinstance(right, tuple):
+        return _ordered_tuples(e, name, left, right)
+    a, b = number(e, left), number(e, right)
+    kind = common_kind(a, b, at_least=I64)
+    type = kind if isinstance(kind, DType) else F64 if kind is WEAK else I64
+    result = e.apply(name, as_value(e, a, type), as_value(e, b, type))
+    if type is U64 and number_kind(a) is not number_kind(b):
+        # A negative integer is less than any unsigned one, whatever its bits.
+        signed_first = number_kind(b) is U64
+        negative = e.apply("lt", as_integer(e, a if signed_first else b), 0)
+        outcome = name == "ne" or (name != "eq" and signed_first)
+        return select(e, negative, Const(BOOL, outcome), result)
+    return result
+
+
+def _equal_objects(e: Emitter, a: Item, b: Item) -> Value | None:
+    """Equality where a side is not a number."""
+    if isinstance(a, Static) and isinstance(b, Static):
+        dtype = as_dtype(a.value)
+        both_text = isinstance(a.value, str) and isinstance(b.value, str)
+        same_dtype = dtype is not None and not both_text and dtype is as_dtype(b.value)
+        return Const(BOOL, a == b or same_dtype)
+    if isinstance(a, Static) or isinstance(b, Static):
+        return FALSE
+    if isinstance(a, Complex) or isinstance(b, Complex):
+        a, b = as_complex(e, a), as_complex(e, b)
+    if not isinstance(a, tuple) or not isinstance(b, tuple):
+        return None
+    if len(a) != len(b):
+        return FALSE
+    return _every(e, [compare(e, "eq", x, y) for x, y in zip(a, b, strict=True)])
+
+
+def _ordered_tuples(e: Emitter, name: str, a: tuple[Item, ...], b: tuple[Item, ...]) -> Value:
+    result: Value = Const(BOOL, len(a) < len(b) or (name == "le" and len(a) == len(b)))
+    for x, y in reversed(list(zip(a, b, strict=False))):
+        result = select(e, compare(e, "eq", x, y), result, compare(e, "lt", x, y))
+    return result
+
+
+def contains(e: Emitter, container: Item, item: Item) -> Value:
+    if isinstance(container, Range):
+        offset = e.term(integer(e, item, "A member of a range")) - container.start
+        place = offset // container.step
+        return ((offset % container.step).eq(0) & (place >= 0) & (place < container.count)).value
+    if not isinstance(container, tuple):
+        raise e.error(
+            f"`in` takes a tuple or a range, not {noun(container)}.", "Search it with a loop."
+        )
+    return e.apply("not", _every(e, [compare(e, "ne", item, x) for x in container]))
+
+
+def identical(e: Emitter, a: Item, b: Item) -> Value:
+    """`a is b`."""
+    if isinstance(a, Static) or isinstance(b, Static):
+        return compare(e, "eq", a, b)
+    kinds = [number_kind(x) if isinstance(x, Number) else None for x in (a, b)]
+    if BOOL in kinds:
+        return compare(e, "eq", a, b) if kinds == [BOOL, BOOL] else FALSE
+    raise e.error("`is` only compares with None, True or False.", "Use == for numbers.")

@@ -1,0 +1,124 @@
+"""Python's own objects as items: globals, closure variables, and their attributes."""
+
+from __future__ import annotations
+
+import difflib
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from refluent.compiler.dtypes import F64, I64
+from refluent.compiler.frontend.emitter import Emitter
+from refluent.compiler.frontend.intrinsics import FUNCTIONS, VALUES, Intrinsic, is_intrinsic
+from refluent.compiler.frontend.items import Complex, Item, Static, View, noun, rebuild
+from refluent.compiler.frontend.numbers import constant, literal
+from refluent.compiler.frontend.objects import as_dtype, package_of, qualified_name
+from refluent.compiler.frontend.views import whole_array
+from refluent.compiler.ir import Array, Const, Space
+
+MAX_CONSTANT_ARRAY = 65_536
+
+# Nobody rebinds what is in these, so a launch need not look.
+_STABLE_PACKAGES = frozenset({"math", "numpy", "torch", "numba", "operator", "refluent"})
+
+
+def lift(e: Emitter, obj: Any, name: str) -> Item:
+    """`obj` as an item. `name` is what the kernel calls it."""
+    if isinstance(obj, bool | np.bool_):
+        return literal(e, bool(obj))
+    if isinstance(obj, np.number) and (dtype := as_dtype(obj.dtype)) and dtype is not F64:
+        return Const(dtype.computed, obj.item())  # type: ignore[arg-type]
+    if isinstance(obj, int | float):  # NumPy's float64 is a float, and as weak as one.
+        return literal(e, int(obj) if isinstance(obj, int) else float(obj))
+    if isinstance(obj, complex | np.complexfloating):
+        return Complex(literal(e, float(obj.real)), literal(e, float(obj.imag)))
+    if isinstance(obj, tuple | list | range):
+        return _lift_sequence(e, obj, name)
+    if isinstance(obj, np.ndarray):
+        return _constant_array(e, obj, name)
+    if hasattr(type(obj), "__dlpack__") or hasattr(type(obj), "__cuda_array_interface__"):
+        raise e.error(
+            f"{name} is a tensor that is not one of the kernel's arguments.",
+            "Pass it as an argument. A NumPy array can be read as a constant.",
+        )
+    if package_of(obj) == "numba" or isinstance(obj, type) or callable(obj):
+        known = qualified_name(obj)
+        if known.startswith("simt.") and is_intrinsic(known):
+            obj = Intrinsic(known)
+    if isinstance(obj, Intrinsic) and obj.path in VALUES:
+        return VALUES[obj.path](e)
+    return Static(obj)
+
+
+def _lift_sequence(e: Emitter, obj: tuple[Any, ...] | list[Any] | range, name: str) -> Item:
+    e.limit_tuple(len(obj[: 2**62]))
+    if isinstance(obj, list):
+        e.bindings.watch(obj, "elements", lambda: tuple(obj))
+    return e.bounded(rebuild(type(obj), [lift(e, element, name) for element in obj]))
+
+
+def _constant_array(e: Emitter, data: np.ndarray, name: str) -> View:
+    dtype = as_dtype(data.dtype)
+    if dtype is None:
+        raise e.error(
+            f"{name} is an array of {data.dtype}, which kernels cannot read.",
+            "Convert it to bools, integers or floats.",
+        )
+    if data.size > MAX_CONSTANT_ARRAY:
+        raise e.error(
+            f"{name} has {data.size:,} elements, and a constant array may have "
+            f"{MAX_CONSTANT_ARRAY:,}.",
+            "Pass it to the kernel as a tensor.",
+        )
+    contents = e.bindings.watch(data, "contents", lambda: (data.shape, data.tobytes()))
+    if (key := (dtype, contents)) not in e.arrays:
+        shape = tuple(Const(I64, size) for size in data.shape)
+        copy = np.array(data, dtype=dtype.value, order="C")
+        e.arrays[key] = Array(name, dtype, shape, Space.CONSTANT, data=copy)
+    return whole_array(e, e.arrays[key])
+
+
+def attribute(e: Emitter, owner: Any, name: str) -> Item:
+    """`owner.name`."""
+    module = owner.__name__ if isinstance(owner, ModuleType) else ""
+    if module == "numba.cuda" and is_intrinsic(f"simt.{name}"):
+        return lift(e, Intrinsic(f"simt.{name}"), name)
+    if not isinstance(owner, str) and (dtype := as_dtype(owner)):
+        if name == "type":
+            return Static(dtype)
+        if name == "itemsize":
+            return Const(I64, dtype.itemsize)
+    is_stable = isinstance(owner, Intrinsic) or module.partition(".")[0] in _STABLE_PACKAGES
+    try:
+        if is_stable:
+            found = getattr(owner, name)
+        else:
+            found = e.bindings.watch(owner, name, lambda: getattr(owner, name))
+    except Exception as error:
+        reason = f"{noun(Static(owner))} has no attribute `{name}`."
+        raise e.error(reason, suggestion(name, dir(owner))) from error
+    return lift(e, found, name)
+
+
+def entry(e: Emitter, table: dict[Any, Any], key: Item) -> Item:
+    """`table[key]`, for a dict of settings."""
+    name = key.value if isinstance(key, Static) else constant(key)
+    if not isinstance(name, str | int) or name not in table:
+        raise e.error(
+            "This is not a constant key of the dict.",
+            "Index it with one of its keys, as a literal.",
+        )
+    return lift(e, e.bindings.watch(table, ("entry", name), lambda: table[name]), str(name))
+
+
+def suggestion(name: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(name, known, n=1)
+    return f"Did you mean `{close[0]}`?" if close else "Check its spelling, and that it is defined."
+
+
+def equivalent(name: str) -> str | None:
+    """A function of the language that goes by the same last name, such as `math.sin`."""
+    last = name.rpartition(".")[2]
+    options = (f"{package}.{last}" for package in ("builtins", "math", "numpy", "simt"))
+    return next((x.removeprefix("builtins.") for x in options if x in FUNCTIONS), None)

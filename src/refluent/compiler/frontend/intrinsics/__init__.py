@@ -1,0 +1,21 @@
+"""The functions and values that kernels can use, by qualified name. Each module adds its own."""
+
+from refluent.compiler.frontend.intrinsics import (  # noqa: F401
+    collectives,
+    mathematics,
+    memory,
+    python,
+    random,
+    routines,
+    threads,
+)
+from refluent.compiler.frontend.intrinsics.registry import (
+    FUNCTIONS,
+    VALUES,
+    Intrinsic,
+    Routine,
+    is_intrinsic,
+    refusal,
+)
+
+__all__ = ["FUNCTIONS", "VALUES", "Intrinsic", "Routine", "is_intrinsic", "refusal"]

@@ -1,0 +1,177 @@
+"""Declaring arrays, atomic operations on them, and their methods."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+
+from refluent.compiler.dtypes import BOOL, I64, DType
+from refluent.compiler.frontend import views
+from refluent.compiler.frontend.emitter import Emitter
+from refluent.compiler.frontend.intrinsics.registry import FUNCTIONS, intrinsic
+from refluent.compiler.frontend.items import NONE, ZERO, Item, Static, View, is_tuple, noun
+from refluent.compiler.frontend.joins import access
+from refluent.compiler.frontend.numbers import as_element, constant_integer
+from refluent.compiler.frontend.objects import as_dtype
+from refluent.compiler.ir import FOREVER, Array, Const, Space, Value
+
+MAX_LOCAL_BYTES = 512 * 1024  # What CUDA allows a thread.
+MAX_SHARED_BYTES = 2**31 - 1  # The device's own limit is checked at the launch.
+
+_INTEGER_ATOMICS = frozenset({"and", "or", "xor", "inc", "dec"})
+
+
+def element_type(e: Emitter, item: Item) -> DType:
+    obj = item.value if isinstance(item, Static) else None
+    if obj is float or obj is int or obj is bool:
+        return e.default_float if obj is float else I64 if obj is int else BOOL
+    if (dtype := as_dtype(obj)) is None:
+        raise e.error(
+            f"A dtype is needed here, not {noun(item)}.",
+            "Give one such as simt.float32, np.int32 or torch.float16, or an array's `.dtype`.",
+        )
+    return dtype
+
+
+def _several(item: Item) -> tuple[Item, ...]:
+    return item if isinstance(item, tuple) and is_tuple(item) else (item,)
+
+
+def _sizes(e: Emitter, shape: Item) -> tuple[int, ...]:
+    return tuple(constant_integer(e, size, "The size of an array") for size in _several(shape))
+
+
+def _declare(
+    e: Emitter, place: Hashable, space: Space, sizes: tuple[int, ...], dtype: DType, limit: int
+) -> View:
+    if not sizes or min(sizes) < 1:
+        raise e.error(f"An array cannot have the shape {sizes}.", "Make every size at least 1.")
+    if (size := math.prod(sizes) * dtype.itemsize) > limit:
+        raise e.error(
+            f"This {space.value} array takes {size:,} bytes, and the limit is {limit:,}.",
+            "Make it smaller, or pass a tensor as a workspace.",
+        )
+    array = Array(e.array_name, dtype, tuple(Const(I64, n) for n in sizes), space)
+    return views.whole_array(e, e.arrays.setdefault((place, sizes, dtype), array))
+
+
+@intrinsic("simt.local.array")
+def local_array(e: Emitter, shape: Item, dtype: Item, alignment: Item = NONE) -> Item:
+    """`local.array(shape, dtype)`: an array for this thread alone. Its shape is constant."""
+    sizes = _sizes(e, shape)
+    return _declare(e, e.site, Space.LOCAL, sizes, element_type(e, dtype), MAX_LOCAL_BYTES)
+
+
+@intrinsic("simt.shared.array")
+def shared_array(e: Emitter, shape: Item, dtype: Item, alignment: Item = NONE) -> Item:
+    """`shared.array(shape, dtype)`: an array for the block. Shape 0 takes the launch's bytes."""
+    sizes, element = _sizes(e, shape), element_type(e, dtype)
+    if sizes == (0,):
+        array = Array(e.array_name, element, (FOREVER,), Space.SHARED)
+        return views.whole_array(e, e.arrays.setdefault(("dynamic", element), array))
+    # As in CUDA, a declaration is one array however many times its function is called.
+    return _declare(e, e.site[-1], Space.SHARED, sizes, element, MAX_SHARED_BYTES)
+
+
+def _array(e: Emitter, item: Item) -> View:
+    if not isinstance(item, View):
+        raise e.error(
+            f"An array is needed here, not {noun(item)}.",
+            "Pass the array, not one of its elements.",
+        )
+    return item
+
+
+@intrinsic("simt.const.array_like")
+def constant_array(e: Emitter, ndarray: Item) -> Item:
+    """`const.array_like(ndarray)`: a global NumPy array, which a kernel can also read directly."""
+    return _array(e, ndarray)
+
+
+def _atomic(e: Emitter, kind: str, array: Item, index: Item, *operands: Item) -> Item:
+    view = _array(e, array)
+    views.require_writable(e, view)
+    element = view if not view.shape and index == ZERO else views.subscript(e, view, index)
+    if element.shape:
+        raise e.error(
+            f"An atomic operation needs one element, and {view.name} is {view.ndim}-d.",
+            "Give a tuple with an index for each axis.",
+        )
+    numbers = [views.number(e, x) for x in operands]
+
+    def update(root: Array, indices: Sequence[Value]) -> Value:
+        if root.dtype is BOOL or (root.dtype.is_float and kind in _INTEGER_ATOMICS):
+            raise e.error(
+                f"The atomic `{kind}` does not work on {root.name}, which is {root.dtype.value}.",
+                "Use an array of integers.",
+            )
+        values = [as_element(e, x, root.dtype) for x in numbers]
+        if kind == "sub":
+            return e.atomic("add", root, indices, e.apply("neg", *values))
+        is_plain = kind.startswith("nan") and not root.dtype.is_float
+        return e.atomic(kind.removeprefix("nan") if is_plain else kind, root, indices, *values)
+
+    return access(e, element, update)
+
+
+def _updating(kind: str) -> Callable[..., Item]:
+    def update(e: Emitter, ary: Item, idx: Item, val: Item) -> Item:
+        """`(ary, idx, val)`: updates `ary[idx]` in one step, and gives what it held before."""
+        return _atomic(e, kind, ary, idx, val)
+
+    return update
+
+
+for _name in (
+    "add",
+    "sub",
+    "max",
+    "min",
+    "nanmax",
+    "nanmin",
+    "and_",
+    "or_",
+    "xor",
+    "inc",
+    "dec",
+    "exch",
+):
+    FUNCTIONS[f"simt.atomic.{_name}"] = _updating(_name.rstrip("_"))
+
+
+@intrinsic("simt.atomic.cas")
+def cas(e: Emitter, ary: Item, idx: Item, old: Item, val: Item) -> Item:
+    """`cas(ary, idx, old, val)`: stores `val` if `ary[idx]` is `old`, and gives what it held."""
+    return _atomic(e, "cas", ary, idx, old, val)
+
+
+@intrinsic("simt.atomic.compare_and_swap")
+def compare_and_swap(e: Emitter, ary: Item, old: Item, val: Item) -> Item:
+    """`compare_and_swap(ary, old, val)`: `cas` on the first element."""
+    return _atomic(e, "cas", ary, (ZERO,) * _array(e, ary).ndim, old, val)
+
+
+@intrinsic("method.fill")
+def fill(e: Emitter, array: Item, value: Item) -> None:
+    views.store(e, _array(e, array), views.number(e, value))
+
+
+@intrinsic("method.ravel", "numpy.ravel")
+def ravel(e: Emitter, array: Item) -> Item:
+    return views.flattened(e, _array(e, array))
+
+
+@intrinsic("method.reshape")
+def reshape(e: Emitter, array: Item, shape: Item, *more: Item) -> Item:
+    sizes = [views.integer(e, size, "A size") for size in (*_several(shape), *more)]
+    return views.reshaped(e, _array(e, array), sizes)
+
+
+@intrinsic("method.transpose")
+def transpose(e: Emitter, array: Item) -> Item:
+    return views.transposed(_array(e, array))
+
+
+@intrinsic("method.item")
+def item(e: Emitter, array: Item) -> Item:
+    return views.number(e, array)

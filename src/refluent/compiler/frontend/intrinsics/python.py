@@ -1,0 +1,218 @@
+"""Python's builtins, and the `operator` module."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import reduce
+from typing import Any
+
+from refluent.compiler.dtypes import BOOL, I64, U64
+from refluent.compiler.frontend import arithmetic, sequences, views
+from refluent.compiler.frontend.emitter import Emitter
+from refluent.compiler.frontend.intrinsics import routines
+from refluent.compiler.frontend.intrinsics.registry import FUNCTIONS, intrinsic
+from refluent.compiler.frontend.items import (
+    NONE,
+    ONE,
+    ZERO,
+    Call,
+    Complex,
+    Item,
+    Range,
+    Series,
+    Static,
+    Text,
+    View,
+    WeakFloat,
+    Whole,
+    is_tuple,
+    noun,
+)
+from refluent.compiler.frontend.numbers import (
+    as_integer,
+    as_real,
+    literal,
+    number_kind,
+    rounded,
+)
+from refluent.compiler.ir import Value
+
+_SPACE = Static(" ")
+
+
+@intrinsic("builtins.int", "operator.index")
+def to_int(e: Emitter, x: Item = ZERO) -> Item:
+    value = views.number(e, x)
+    return as_integer(e, value, U64 if number_kind(value) is U64 else I64)
+
+
+@intrinsic("builtins.float")
+def to_float(e: Emitter, x: Item = ZERO) -> Item:
+    if isinstance(x, Static) and isinstance(x.value, str):
+        try:
+            return literal(e, float(x.value))
+        except ValueError:
+            raise e.error(f"{x.value!r} is not a number.", 'Did you mean float("inf")?') from None
+    return as_real(e, views.number(e, x))
+
+
+@intrinsic("builtins.bool", "operator.truth")
+def to_bool(e: Emitter, x: Item = ZERO) -> Item:
+    return arithmetic.truth(e, x)
+
+
+@intrinsic("builtins.complex", "numpy.complex64", "numpy.complex128")
+def to_complex(e: Emitter, real: Item = ZERO, imag: Item = NONE) -> Item:
+    if imag == NONE:
+        return arithmetic.as_complex(e, real)
+    return Complex(as_real(e, views.number(e, real)), as_real(e, views.number(e, imag)))
+
+
+@intrinsic("method.conjugate", "numpy.conjugate")
+def conjugate(e: Emitter, z: Item) -> Item:
+    if isinstance(z, Complex):
+        return Complex(z.real, arithmetic.unary(e, "neg", z.imag))
+    return views.number(e, z)
+
+
+@intrinsic("builtins.tuple")
+def to_tuple(e: Emitter, iterable: Item = ()) -> Item:
+    return e.bounded(sequences.elements(e, iterable))
+
+
+@intrinsic("builtins.round", "numpy.round", "numpy.around")
+def round_(e: Emitter, number: Item, ndigits: Item = NONE) -> Item:
+    x = views.number(e, number)
+    if ndigits == NONE:
+        return rounded(e, "rint", x)
+    digits = views.integer(e, ndigits, "The number of digits")
+    is_integer = isinstance(x, Whole) or number_kind(x) in (BOOL, I64, U64)
+    return Call(routines.round_integer if is_integer else routines.round_float, (x, digits))
+
+
+@intrinsic("builtins.divmod")
+def divmod_(e: Emitter, x: Item, y: Item) -> Item:
+    return arithmetic.binary(e, "floordiv", x, y), arithmetic.binary(e, "mod", x, y)
+
+
+def _extreme(name: str) -> Callable[..., Item]:
+    def extreme(e: Emitter, first: Item, *others: Item) -> Item:
+        if not others and not is_tuple(first):
+            return Call(routines.least if name == "min" else routines.greatest, (first,))
+        items = (first, *others) if others else sequences.elements(e, first)
+        if not items:
+            raise e.error(f"{name}() is given an empty tuple.", "Give it at least one number.")
+        result = reduce(lambda a, b: arithmetic.binary(e, name, a, b), items)
+        return views.number(e, result)
+
+    return extreme
+
+
+FUNCTIONS["builtins.min"], FUNCTIONS["builtins.max"] = _extreme("min"), _extreme("max")
+
+
+@intrinsic("builtins.len")
+def length(e: Emitter, sequence: Item) -> Item:
+    count = sequences.series(e, sequence).count
+    return count if isinstance(sequence, View) else e.apply("max", count, 0)
+
+
+@intrinsic("builtins.range", "numba.prange")
+def range_(e: Emitter, start: Item, stop: Item = NONE, step: Item = ONE) -> Item:
+    bounds = (ZERO, start) if stop == NONE else (start, stop)
+    first, last = (views.integer(e, x, "A bound of range()") for x in bounds)
+    stride = views.checked_step(e, step)
+    return Range(first, stride, views.count_steps(e, first, last, stride))
+
+
+@intrinsic("builtins.enumerate")
+def enumerate_(e: Emitter, iterable: Item, start: Item = ZERO) -> Item:
+    source, first = sequences.series(e, iterable), views.integer(e, start, "The start")
+
+    def at(k: Value) -> Item:
+        return views.advance(e, first, k, ONE), source.at(k)
+
+    return Series(source.count, at, source.unrolled)
+
+
+@intrinsic("builtins.zip")
+def zip_(e: Emitter, first: Item, *others: Item, strict: Item = NONE) -> Item:
+    sources = [sequences.series(e, x) for x in (first, *others)]
+    counts = [source.count for source in sources]
+    if arithmetic.truth(e, strict) != arithmetic.truth(e, NONE):
+        for count in counts[1:]:
+            views.require_length(e, e.apply("max", count, 0), e.apply("max", counts[0], 0))
+    shortest = reduce(lambda a, b: e.apply("min", a, b), counts)
+    unrolled = any(source.unrolled for source in sources)
+    return Series(shortest, lambda k: e.bounded(tuple([x.at(k) for x in sources])), unrolled)
+
+
+@intrinsic("builtins.reversed")
+def reversed_(e: Emitter, sequence: Item) -> Item:
+    source = sequences.series(e, sequence)
+    last = e.apply("sub", source.count, 1)
+    return Series(source.count, lambda k: source.at(e.apply("sub", last, k)), source.unrolled)
+
+
+@intrinsic("numba.literal_unroll", "numba.literally")
+def unchanged(e: Emitter, container: Item) -> Item:
+    return container
+
+
+@intrinsic("builtins.print")
+def print_(e: Emitter, *values: Item, sep: Item = _SPACE) -> None:
+    if not isinstance(sep, Static) or not isinstance(sep.value, str):
+        raise e.error(f"`sep` must be a string, not {noun(sep)}.", "Give a string literal.")
+    pieces = list(_joined(e, values, sep.value))
+    layout = tuple(x if isinstance(x, str) else None for x in pieces)
+    e.emit("print", [x for x in pieces if isinstance(x, Value)], attr=layout)
+
+
+def _joined(e: Emitter, items: tuple[Item, ...], separator: str) -> Iterator[str | Value]:
+    for k, item in enumerate(items):
+        if k and separator:
+            yield separator
+        if isinstance(item, Text):
+            yield from _joined(e, item, "")
+        elif isinstance(item, tuple):
+            yield from ("(", *_joined(e, item, ", "), ",)" if len(item) == 1 else ")")
+        elif isinstance(item, Static):
+            yield str(getattr(item.value, "value", item.value))
+        else:
+            x = views.number(e, item)
+            yield x.double if isinstance(x, WeakFloat) else x.integer if isinstance(x, Whole) else x
+
+
+def _operator(write: Callable[..., Any], name: str) -> Callable[..., Item]:
+    return lambda e, a, b: write(e, name, a, b)
+
+
+def _unary_operator(name: str) -> Callable[..., Item]:
+    return lambda e, x: arithmetic.unary(e, name, x)
+
+
+for _name, _spellings in {
+    "add": "operator.add numpy.add",
+    "sub": "operator.sub numpy.subtract",
+    "mul": "operator.mul numpy.multiply",
+    "div": "operator.truediv numpy.divide",
+    "floordiv": "operator.floordiv numpy.floor_divide",
+    "mod": "operator.mod numpy.remainder",
+    "pow": "operator.pow numpy.power builtins.pow",
+    "and": "operator.and_ numpy.bitwise_and",
+    "or": "operator.or_ numpy.bitwise_or",
+    "xor": "operator.xor numpy.bitwise_xor",
+    "shl": "operator.lshift numpy.left_shift",
+    "shr": "operator.rshift numpy.right_shift",
+}.items():
+    intrinsic(*_spellings.split())(_operator(arithmetic.binary, _name))
+
+for _name, _ufunc in {
+    "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal",
+    "eq": "equal", "ne": "not_equal",
+}.items():  # fmt: skip
+    intrinsic(f"operator.{_name}", f"numpy.{_ufunc}")(_operator(arithmetic.compare, _name))
+
+intrinsic("operator.neg", "numpy.negative")(_unary_operator("neg"))
+intrinsic("operator.invert", "numpy.invert")(_unary_operator("not"))
+intrinsic("operator.abs", "numpy.absolute", "builtins.abs")(_unary_operator("abs"))

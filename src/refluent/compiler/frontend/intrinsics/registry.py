@@ -1,0 +1,95 @@
+"""The tables of what kernels can use, and the objects that name their entries."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+from refluent.compiler.errors import RefluentError
+from refluent.compiler.frontend.emitter import Emitter
+from refluent.compiler.frontend.function import DeviceFunction
+from refluent.compiler.frontend.items import Item
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# A function is a `Routine`, or takes the emitter and its arguments as items. It gives an item,
+# None, or a `Call` to be made in its place.
+FUNCTIONS: dict[str, Any] = {}
+VALUES: dict[str, Callable[[Emitter], Item]] = {}
+
+_ALLOCATORS = frozenset({"zeros", "ones", "empty", "full", "array", "zeros_like", "empty_like"})
+
+
+class Routine(DeviceFunction):
+    """A part of the language that is written in the language."""
+
+
+def intrinsic(*names: str) -> Callable[[F], F]:
+    def register(write: F) -> F:
+        FUNCTIONS.update(dict.fromkeys(names, write))
+        return write
+
+    return register
+
+
+def routine(*names: str) -> Callable[[Callable[..., Any]], Any]:
+    def register(function: Callable[..., Any]) -> Routine:
+        FUNCTIONS.update(dict.fromkeys(names, result := Routine(function)))
+        return result
+
+    return register
+
+
+def _members(path: str) -> list[str]:
+    inner = [x.removeprefix(f"{path}.") for x in (*FUNCTIONS, *VALUES) if x.startswith(f"{path}.")]
+    return sorted({x.partition(".")[0] for x in inner})
+
+
+def is_intrinsic(path: str) -> bool:
+    return path in FUNCTIONS or path in VALUES or bool(_members(path))
+
+
+class Intrinsic:
+    """A name that has a meaning only inside a kernel, such as `simt.atomic.add`."""
+
+    _made: ClassVar[dict[str, Intrinsic]] = {}
+    path: str
+
+    def __new__(cls, path: str) -> Intrinsic:
+        if path not in cls._made:
+            self = cls._made[path] = super().__new__(cls)
+            self.path = self.__name__ = path
+            self.__doc__ = FUNCTIONS[path].__doc__ if path in FUNCTIONS else cls.__doc__
+            vars(self).update({x: Intrinsic(f"{path}.{x}") for x in _members(path)})
+        return cls._made[path]
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"{self.path} has no attribute {name!r}")
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        raise RefluentError(
+            f"{self.path} can only be used inside a kernel.",
+            remedy="Decorate the function with @simt.jit, and launch it with [blocks, threads].",
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Intrinsic, (self.path,)
+
+    def __repr__(self) -> str:
+        return self.path
+
+
+def refusal(name: str, noun: str, equivalent: str | None) -> tuple[str, str]:
+    """The reason and the remedy for calling something that is not in the language."""
+    last = name.rpartition(".")[2]
+    if last in _ALLOCATORS:
+        remedy = "Declare a simt.local.array(shape, dtype), and fill it."
+    elif "xoroshiro" in last or last in ("rand", "random", "randn", "uniform", "normal"):
+        remedy = "Use simt.random.uniform(seed, index) or simt.random.normal(seed, index)."
+    elif last == "this_grid":
+        remedy = "Blocks cannot wait for each other: split the kernel into two launches there."
+    elif equivalent:
+        remedy = f"Use {equivalent}."
+    else:
+        remedy = "Write it as a device function, or compute it before the launch."
+    return f"{noun} cannot be called in a kernel.", remedy

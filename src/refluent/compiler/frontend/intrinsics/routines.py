@@ -1,0 +1,393 @@
+"""The functions that are simplest to write in the kernel language itself."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from refluent.compiler.frontend.intrinsics import collectives, mathematics, threads  # noqa: F401
+from refluent.compiler.frontend.intrinsics.registry import Intrinsic, routine
+
+ballot_sync, shfl_sync = Intrinsic("simt.ballot_sync"), Intrinsic("simt.shfl_sync")
+detach, fma, popc = Intrinsic("simt.detach"), Intrinsic("simt.fma"), Intrinsic("simt.popc")
+
+# Classifying and taking apart floats.
+
+
+@routine("math.isnan", "numpy.isnan")
+def isnan(x: float) -> bool:
+    return x != x
+
+
+@routine("math.isinf", "numpy.isinf")
+def isinf(x: float) -> bool:
+    return math.fabs(x) == math.inf
+
+
+@routine("math.isfinite", "numpy.isfinite")
+def isfinite(x: float) -> bool:
+    return math.fabs(x) < math.inf
+
+
+@routine("numpy.signbit")
+def signbit(x: float) -> bool:
+    return math.copysign(1, x) < 0
+
+
+@routine("math.isclose")
+def isclose(a: float, b: float, *, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> bool:
+    gap = abs(a - b)
+    return a == b or (math.isfinite(gap) and gap <= max(rel_tol * max(abs(a), abs(b)), abs_tol))
+
+
+@routine("math.modf", "numpy.modf")
+def modf(x: float) -> tuple[float, float]:
+    whole = float(math.trunc(x))
+    return (math.copysign(0.0, x) if math.isinf(x) else x - whole), whole
+
+
+@routine("math.frexp", "numpy.frexp")
+def frexp(x: float) -> tuple[float, int]:
+    if x == 0 or not math.isfinite(x):
+        return float(x), 0
+    exponent = int(math.floor(math.log2(abs(x))) + 1)
+    estimate = abs(math.ldexp(x, -exponent))  # The logarithm may have rounded across an integer.
+    exponent += int(estimate >= 1) - int(estimate < 0.5)
+    return math.ldexp(x, -exponent), exponent
+
+
+@routine("math.ulp")
+def ulp(x: float) -> float:
+    above = math.nextafter(abs(x), math.inf)
+    if math.isinf(x):
+        return above
+    return detach(abs(x) - math.nextafter(abs(x), 0) if math.isinf(above) else above - abs(x))
+
+
+@routine()
+def round_float(x: float, digits: int) -> float:
+    scale = 10.0 ** abs(digits)
+    if digits < 0:
+        return round(x / scale) * scale if math.isfinite(scale) else detach(x * 0)
+    scaled = x * scale
+    if not math.isfinite(scaled):
+        return detach(x)
+    if scaled % 1 == 0.5:  # The product may have been rounded onto the tie.
+        error = fma(x, scale, -scaled)
+        scaled += 0.5 * (int(error > 0) - int(error < 0))
+    return round(scaled) / scale
+
+
+@routine()
+def round_integer(x: int, digits: int) -> int:
+    unit = 10 ** min(max(-digits, 0), 18)
+    quotient, remainder = divmod(x, unit)
+    return (quotient + (2 * remainder + quotient % 2 > unit)) * unit
+
+
+# Other functions of floats.
+
+
+@routine("math.degrees", "numpy.degrees", "numpy.rad2deg")
+def degrees(x: float) -> float:
+    return x * (180 / math.pi)
+
+
+@routine("math.radians", "numpy.radians", "numpy.deg2rad")
+def radians(x: float) -> float:
+    return x * (math.pi / 180)
+
+
+@routine("numpy.square")
+def square(x: float) -> float:
+    return x * x
+
+
+@routine("numpy.reciprocal")
+def reciprocal(x: float) -> float:
+    return 1 / x
+
+
+@routine("numpy.sign")
+def sign(x: float) -> float:
+    return detach(x) if x != x else int(x > 0) - int(x < 0)
+
+
+@routine("numpy.maximum")
+def maximum(a: float, b: float) -> float:
+    return b if b > a or b != b else a
+
+
+@routine("numpy.minimum")
+def minimum(a: float, b: float) -> float:
+    return b if b < a or b != b else a
+
+
+@routine("numpy.fmax", "simt.libdevice.fmax", "simt.libdevice.fmaxf")
+def fmax(a: float, b: float) -> float:
+    return b if b > a or a != a else a
+
+
+@routine("numpy.fmin", "simt.libdevice.fmin", "simt.libdevice.fminf")
+def fmin(a: float, b: float) -> float:
+    return b if b < a or a != a else a
+
+
+@routine("numpy.clip")
+def clip(a: float, a_min: float | None, a_max: float | None) -> float:
+    if a_min is not None:
+        a = max(a, a_min)
+    return a if a_max is None else min(a, a_max)
+
+
+@routine("numpy.logaddexp")
+def logaddexp(a: float, b: float) -> float:
+    high, low = (a, b) if a > b else (b, a)
+    return high if low == -math.inf or low == math.inf else high + math.log1p(math.exp(low - high))
+
+
+@routine("numpy.logical_and")
+def logical_and(a: Any, b: Any) -> bool:
+    return bool(a) & bool(b)
+
+
+@routine("numpy.logical_or")
+def logical_or(a: Any, b: Any) -> bool:
+    return bool(a) | bool(b)
+
+
+@routine("numpy.logical_xor")
+def logical_xor(a: Any, b: Any) -> bool:
+    return bool(a) ^ bool(b)
+
+
+@routine("numpy.logical_not", "operator.not_")
+def logical_not(a: Any) -> bool:
+    return not a
+
+
+# Integers.
+
+
+@routine("math.gcd", "numpy.gcd")
+def gcd(*integers: int) -> int:
+    a = 0
+    for b in integers:
+        b |= 0  # Refuses a float.
+        while b:
+            a, b = b, a % b
+    return abs(a)
+
+
+@routine("math.lcm", "numpy.lcm")
+def lcm(*integers: int) -> int:
+    a = 1
+    for b in integers:
+        a = abs(a // math.gcd(a, b) * b) if b else 0
+    return a
+
+
+@routine("math.isqrt")
+def isqrt(n: int) -> int:
+    if n < 0:
+        raise ValueError("isqrt() of a negative number")
+    root = 0
+    for bit in range(31, -1, -1):
+        trial = root | 1 << bit
+        if trial <= (n | 0) // trial:
+            root = trial
+    return root
+
+
+@routine("math.factorial")
+def factorial(n: int) -> int:
+    return math.perm(n, n)
+
+
+@routine("math.perm")
+def perm(n: int, k: int | None = None) -> int:
+    if k is None:
+        k = n
+    if n < 0 or k < 0:
+        raise ValueError("a negative number has no factorial")
+    product = int(k <= n)
+    for factor in range(max(n - k, 0) + 1, n + 1):
+        if product > (2**63 - 1) // factor:
+            raise OverflowError("the result does not fit in 64 bits")
+        product *= factor
+    return product
+
+
+@routine("math.comb")
+def comb(n: int, k: int) -> int:
+    if n < 0 or k < 0:
+        raise ValueError("comb() of a negative number")
+    ways = int(k <= n)
+    for j in range(1, min(k, n - k) + 1):
+        common = math.gcd(ways, j)
+        factor = (n - j + 1) // (j // common)
+        if ways // common > (2**63 - 1) // factor:
+            raise OverflowError("the result does not fit in 64 bits")
+        ways = ways // common * factor
+    return ways
+
+
+@routine("method.bit_length")
+def bit_length(x: int) -> int:
+    return 64 - clz(abs(x))
+
+
+@routine("simt.clz")
+def clz(x: int, bits: int = 64) -> int:
+    """`clz(x, bits=64)`: the number of zeros above the highest set bit of the low `bits`."""
+    x &= (1 << bits) - 1
+    for shift in (1, 2, 4, 8, 16, 32):
+        x |= x >> shift
+    return bits - popc(x)
+
+
+@routine("simt.ffs")
+def ffs(x: int) -> int:
+    """`ffs(x)`: the place of the lowest set bit, counting from 1, or 0 if there is none."""
+    return popc(x ^ (x - 1)) if x else 0
+
+
+@routine("simt.brev")
+def brev(x: int, bits: int = 64) -> int:
+    """`brev(x, bits=64)`: the low `bits` of `x` in reverse order."""
+    for shift, mask in (
+        (1, 0x5555555555555555),
+        (2, 0x3333333333333333),
+        (4, 0x0F0F0F0F0F0F0F0F),
+        (8, 0x00FF00FF00FF00FF),
+        (16, 0x0000FFFF0000FFFF),
+        (32, 0x00000000FFFFFFFF),
+    ):
+        x = (x >> shift & mask) | (x & mask) << shift
+    return x >> (64 - bits) & (1 << bits) - 1
+
+
+# Reductions, by one thread.
+
+
+@routine("builtins.sum")
+def total(iterable: Any, start: Any = 0) -> Any:
+    for x in iterable:
+        start = start + x
+    return start
+
+
+@routine("math.fsum")
+def fsum(iterable: Any) -> float:
+    """Neumaier's compensated sum."""
+    running = lost = 0.0
+    for x in iterable:
+        new = running + x
+        lost += (running - new) + x if abs(running) >= abs(x) else (x - new) + running
+        running = new
+    return running + detach(lost) if math.isfinite(running) else running
+
+
+@routine("math.prod")
+def prod(iterable: Any, *, start: Any = 1) -> Any:
+    for x in iterable:
+        start = start * x
+    return start
+
+
+@routine("math.sumprod", "numpy.dot", "method.dot")
+def dot(p: Any, q: Any) -> Any:
+    running = 0
+    for a, b in zip(p, q, strict=True):
+        running += a * b
+    return running
+
+
+@routine("math.dist")
+def dist(p: Any, q: Any) -> float:
+    length = 0.0
+    for a, b in zip(p, q, strict=True):
+        length = math.hypot(length, a - b)
+    return length
+
+
+@routine()
+def least(iterable: Any) -> Any:
+    best, is_first = 0, True
+    for x in iterable:
+        best, is_first = x if is_first else min(best, x), False
+    if is_first:
+        raise ValueError("min() of an empty sequence")
+    return best
+
+
+@routine()
+def greatest(iterable: Any) -> Any:
+    best, is_first = 0, True
+    for x in iterable:
+        best, is_first = x if is_first else max(best, x), False
+    if is_first:
+        raise ValueError("max() of an empty sequence")
+    return best
+
+
+@routine("builtins.any")
+def any_of(iterable: Any) -> bool:
+    found = False
+    for x in iterable:
+        found |= bool(x)
+    return found
+
+
+@routine("builtins.all")
+def all_of(iterable: Any) -> bool:
+    holds = True
+    for x in iterable:
+        holds &= bool(x)
+    return holds
+
+
+@routine("method.sum", "numpy.sum")
+def array_sum(a: Any) -> Any:
+    return sum(a.flat)
+
+
+@routine("method.mean", "numpy.mean")
+def array_mean(a: Any) -> Any:
+    return sum(a.flat) / a.size
+
+
+@routine("method.min", "numpy.min", "numpy.amin")
+def array_min(a: Any) -> Any:
+    best = a.flat[0]
+    for x in a.flat:
+        best = minimum(best, x)
+    return best
+
+
+@routine("method.max", "numpy.max", "numpy.amax")
+def array_max(a: Any) -> Any:
+    best = a.flat[0]
+    for x in a.flat:
+        best = maximum(best, x)
+    return best
+
+
+# Warps.
+
+
+@routine("simt.match_any_sync")
+def match_any_sync(mask: int, value: Any) -> int:
+    """`match_any_sync(mask, value)`: a bit for each lane that has the same value as this one."""
+    same = 0
+    for lane in range(32):
+        same |= int(shfl_sync(mask, value, lane) == value) << lane
+    return same & ballot_sync(mask, True)
+
+
+@routine("simt.match_all_sync")
+def match_all_sync(mask: int, value: Any) -> tuple[int, bool]:
+    """`match_all_sync(mask, value)`: `(mask, True)` if all lanes agree, or else `(0, False)`."""
+    present = ballot_sync(mask, True)
+    agree = ballot_sync(mask, shfl_sync(mask, value, ffs(present) - 1) != value) == 0
+    return (mask if agree else 0), agree

@@ -1,0 +1,323 @@
+"""Where paths meet: the kind that holds two items, and items as flat lists of IR values.
+
+A kind is `None` for a variable that is not assigned, a `NumberKind`, a `TupleKind`, a `ViewKind`,
+or a `Static` or `Conflict` itself.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+from itertools import repeat
+from typing import Any, TypeAlias
+
+from refluent.compiler.dtypes import BOOL, F32, F64, I64, DType
+from refluent.compiler.frontend.emitter import Emitter
+from refluent.compiler.frontend.items import (
+    UNSET,
+    ZERO,
+    Complex,
+    Conflict,
+    Item,
+    Number,
+    Static,
+    View,
+    WeakFloat,
+    Whole,
+    Window,
+    noun,
+    rebuild,
+)
+from refluent.compiler.frontend.numbers import (
+    WEAK,
+    NumberKind,
+    WholeKind,
+    as_float,
+    as_integer,
+    as_value,
+    number_kind,
+    promote,
+)
+from refluent.compiler.ir import FALSE, TRUE, Block, Const, Value
+
+Fixed: TypeAlias = tuple[Value | None, ...]  # The values that all paths agree on; None elsewhere.
+
+
+@dataclass(frozen=True, slots=True)
+class TupleKind:
+    cls: type
+    elements: tuple[Kind, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ViewKind:
+    """`windows` maps each layout that the view may have to that window's starts and steps."""
+
+    name: str
+    shape: Fixed
+    windows: dict[Any, Fixed]
+
+
+Kind: TypeAlias = NumberKind | TupleKind | ViewKind | Static | Conflict | None
+
+
+class Unread(Enum):
+    """A variable on a path that has returned, where any value will do."""
+
+    ANY = "any"
+
+
+Side: TypeAlias = Item | Unread | None
+
+
+def kind_of(item: Item | None) -> Kind:
+    if item is None or item is UNSET:
+        return None
+    if isinstance(item, Number):
+        return number_kind(item)
+    if isinstance(item, tuple):
+        return TupleKind(type(item), tuple(map(kind_of, item)))
+    if isinstance(item, View):
+        sizes = {size for window in item.windows for size in window.root.shape}
+
+        def fixed(values: tuple[Value, ...]) -> Fixed:
+            return tuple(x if isinstance(x, Const) or x in sizes else None for x in values)
+
+        windows = {layout: fixed(w.starts + w.steps) for layout, w in _layouts(item).items()}
+        return ViewKind(item.name, fixed(item.shape), windows)
+    if isinstance(item, Static | Conflict):
+        return item
+    return Conflict(f"is {noun(item)} made inside a branch or a loop")
+
+
+def _layouts(view: View) -> dict[Hashable, Window]:
+    seen: Counter[Hashable] = Counter()
+    layouts: dict[Hashable, Window] = {}
+    for window in view.windows:
+        layout = (window.root, len(window.starts), window.moves)
+        seen[layout] += 1
+        layouts[(*layout, seen[layout])] = window
+    return layouts
+
+
+def join(a: Kind, b: Kind) -> Kind:
+    """The kind that holds both."""
+    if a is None or b is None:
+        return _or_unassigned(b if a is None else a)
+    if isinstance(a, Conflict) or a == b:
+        return a
+    if isinstance(b, Conflict):
+        return b
+    if isinstance(a, ViewKind) and isinstance(b, ViewKind) and len(a.shape) == len(b.shape):
+        return _join_views(a, b)
+    a, b = _as_scalar(a), _as_scalar(b)
+    if isinstance(a, NumberKind) and isinstance(b, NumberKind):
+        return promote(a, b)
+    a, b = _as_complex(a, like=b), _as_complex(b, like=a)
+    if isinstance(a, TupleKind) and isinstance(b, TupleKind) and _noun(a) == _noun(b):
+        cls = a.cls if a.cls is b.cls else tuple
+        return TupleKind(cls, tuple(map(join, a.elements, b.elements)))
+    return Conflict(f"is {_noun(a)} on one path and {_noun(b)} on another")
+
+
+def _or_unassigned(kind: Kind) -> Kind:
+    """An array that is not assigned has size 0, so that indexing it is an error."""
+    if isinstance(kind, TupleKind):
+        return replace(kind, elements=tuple(map(_or_unassigned, kind.elements)))
+    return replace(kind, shape=(None,) * len(kind.shape)) if isinstance(kind, ViewKind) else kind
+
+
+def _join_views(a: ViewKind, b: ViewKind) -> ViewKind:
+    def agreed(first: Fixed, second: Fixed) -> Fixed:
+        return tuple(x if x == y else None for x, y in zip(first, second, strict=True))
+
+    windows = {
+        layout: agreed(fixed, a.windows.get(layout, fixed))
+        for layout, fixed in (a.windows | b.windows).items()
+    }
+    roots = dict.fromkeys(root.name for root, *_ in windows)
+    name = a.name if a.name == b.name else " or ".join(roots)
+    return ViewKind(name, agreed(a.shape, b.shape), windows)
+
+
+def _as_scalar(kind: Kind) -> Kind:
+    if not isinstance(kind, ViewKind) or kind.shape:
+        return kind
+    scalar: NumberKind = BOOL
+    for root, *_ in kind.windows:
+        scalar = promote(scalar, root.dtype.computed)
+    return scalar
+
+
+def _as_complex(kind: Kind, like: Kind) -> Kind:
+    if isinstance(kind, NumberKind) and isinstance(like, TupleKind) and like.cls is Complex:
+        return TupleKind(Complex, (kind, I64))
+    return kind
+
+
+def _noun(kind: Kind) -> str:
+    return "a number" if isinstance(kind, NumberKind) else noun(build(kind, repeat(ZERO)))
+
+
+def flatten(e: Emitter, item: Any, kind: Kind) -> list[Value]:
+    """The IR values of `item` as a `kind`. One that is not assigned gives zeros."""
+    if isinstance(kind, TupleKind):
+        if not isinstance(item, tuple):
+            item = (item, *[None] * len(kind.elements))[: len(kind.elements)]
+        pairs = zip(item, kind.elements, strict=True)
+        return [value for pair in pairs for value in flatten(e, *pair)]
+    if isinstance(kind, ViewKind):
+        return _flatten_view(e, item if isinstance(item, View) else None, kind)
+    if not isinstance(kind, NumberKind):
+        return []
+    x = load(e, item) if isinstance(item, View) else item or ZERO
+    if isinstance(kind, WholeKind):
+        return [as_integer(e, x), *flatten(e, x, kind.real)]
+    if isinstance(kind, DType):
+        return [as_value(e, x, kind)]
+    return [as_float(e, x, F32), as_float(e, x, F64)]
+
+
+def _flatten_view(e: Emitter, view: View | None, kind: ViewKind) -> list[Value]:
+    def varying(values: Sequence[Value] | None, fixed: Fixed) -> list[Value]:
+        return [values[k] if values else ZERO for k, x in enumerate(fixed) if x is None]
+
+    own = _layouts(view) if view else {}
+    values = varying(view.shape if view else None, kind.shape)
+    for layout, fixed in kind.windows.items():
+        window = own.get(layout)
+        values += varying(window.starts + window.steps if window else None, fixed)
+    if len(kind.windows) > 1:
+        places = [list(kind.windows).index(layout) for layout in own]
+        selector = view.selector if view else ZERO
+        if places != list(range(len(places))):
+            selector = pick(e, selector, len(places), lambda k: Const(I64, places[k]))
+        values.append(selector)
+    return values
+
+
+def build(kind: Kind, values: Iterator[Value]) -> Any:
+    """The inverse of `flatten`."""
+
+    def filled(fixed: Fixed) -> tuple[Value, ...]:
+        return tuple([x or next(values) for x in fixed])
+
+    match kind:
+        case DType():
+            return next(values)
+        case WholeKind(real):
+            return Whole(next(values), build(real, values))
+        case TupleKind(cls, elements):
+            return rebuild(cls, [build(x, values) if x else UNSET for x in elements])
+        case ViewKind():
+            shape, windows = filled(kind.shape), []
+            for (root, rank, moves, _), fixed in kind.windows.items():
+                numbers = filled(fixed)
+                windows.append(Window(root, numbers[:rank], moves, numbers[rank:]))
+            selector = next(values) if len(windows) > 1 else ZERO
+            return View(kind.name, shape, tuple(windows), selector)
+    return WeakFloat(next(values), next(values)) if kind is WEAK else kind
+
+
+def merge(
+    e: Emitter, condition: Value, blocks: Sequence[Block], pairs: Sequence[Sequence[Side]]
+) -> list[Any]:
+    """Emits the `if` that runs one of `blocks`, and gives one item for each pair of outcomes."""
+    inner = {op for block in blocks for op in block.ops}
+    plans: list[tuple[Kind, list[tuple[Value, Value]]]] = []
+    for pair in pairs:
+        kinds = [kind_of(item) for item in pair if not isinstance(item, Unread)]
+        kind, sides = kinds[0] if len(kinds) == 1 else join(*kinds), []
+        for item, block in zip(pair, blocks, strict=True):
+            if not isinstance(item, Unread):
+                with e.inside(block):
+                    sides.append(flatten(e, item, kind))
+        if len(sides) == 1:
+            filler = [Const(x.type, 0) if x.op in inner else x for x in sides[0]]
+            sides.insert(0 if isinstance(pair[0], Unread) else 1, filler)
+        plans.append((kind, list(zip(*sides, strict=True))))
+    chosen = _emit_choice(e, condition, blocks, [both for _, leaves in plans for both in leaves])
+    return [build(kind, map(chosen.__getitem__, leaves)) for kind, leaves in plans]
+
+
+def _emit_choice(
+    e: Emitter, condition: Value, blocks: Sequence[Block], leaves: list[tuple[Value, Value]]
+) -> dict[tuple[Value, Value], Value]:
+    chosen = {(a, b): a for a, b in leaves if a == b}
+    chosen[TRUE, FALSE] = condition
+    if (FALSE, TRUE) in leaves:
+        chosen[FALSE, TRUE] = e.apply("not", condition)
+    differing = [both for both in dict.fromkeys(leaves) if both not in chosen]
+    if not any(block.ops for block in blocks):
+        return chosen | {both: e.apply("select", condition, *both) for both in differing}
+    for side, block in enumerate(blocks):
+        block.results = tuple(both[side] for both in differing)
+    results = e.emit("if", (condition,), [a.type for a, _ in differing], blocks=tuple(blocks))
+    return chosen | dict(zip(differing, results, strict=True))
+
+
+def choose(
+    e: Emitter, condition: Value, then: Callable[[], Any], otherwise: Callable[[], Any]
+) -> Any:
+    """What one of two functions emits. Neither may assign to a variable."""
+    if isinstance(condition, Const):
+        return then() if condition.value else otherwise()
+    blocks, outcomes = (Block(), Block()), []
+    for block, write in zip(blocks, (then, otherwise), strict=True):
+        with e.inside(block):
+            outcomes.append(write())
+    return merge(e, condition, blocks, [outcomes])[0]
+
+
+def select(e: Emitter, condition: Value, a: Item, b: Item) -> Any:
+    return choose(e, condition, lambda: a, lambda: b)
+
+
+def pick(e: Emitter, index: Value, count: int, option: Callable[[int], Any], first: int = 0) -> Any:
+    """`option(index)` for an index known only at run time, by bisection."""
+    if count == 1:
+        return option(first)
+    half = count // 2
+    return choose(
+        e,
+        e.apply("lt", index, first + half),
+        lambda: pick(e, index, half, option, first),
+        lambda: pick(e, index, count - half, option, first + half),
+    )
+
+
+def access(e: Emitter, element: View, action: Callable[[Any, Sequence[Value]], Any]) -> Any:
+    """`action(root, indices)` for whichever array holds a 0-d view."""
+
+    def within(k: int) -> Any:
+        root, indices = element.windows[k].root, element.windows[k].starts
+        if len(indices) < root.ndim:
+            flat, trailing = indices[0], []
+            for size in root.shape[:0:-1]:
+                trailing.append(e.apply("rem", flat, size))
+                flat = e.apply("quot", flat, size)
+            indices = (flat, *reversed(trailing))
+        return action(root, indices)
+
+    return pick(e, element.selector, len(element.windows), within)
+
+
+def load(e: Emitter, element: View) -> Number:
+    def read(root: Any, indices: Sequence[Value]) -> Number:
+        if root.data is None:
+            return e.load(root, indices)
+        known = tuple(x.value for x in indices if isinstance(x, Const))
+        if len(known) == root.ndim and all(map(_is_index, known, root.data.shape)):
+            value: Value = Const(root.dtype.computed, root.data[known].item())
+        else:
+            value = e.load(root, indices)
+        # NumPy makes tables of doubles by default, which must not widen float32 data.
+        return WeakFloat(e.cast(value, F32), value) if value.type is F64 else value
+
+    return access(e, element, read)
+
+
+def _is_index(index: int, size: int) -> bool:
+    return 0 <= index < size

@@ -1,0 +1,111 @@
+"""Tuples, ranges and arrays as things to index, loop over and unpack."""
+
+from __future__ import annotations
+
+from refluent.compiler.dtypes import I64
+from refluent.compiler.frontend import views
+from refluent.compiler.frontend.emitter import Emitter
+from refluent.compiler.frontend.items import (
+    NONE,
+    UNSET,
+    Conflict,
+    Item,
+    Range,
+    Series,
+    Slice,
+    View,
+    is_tuple,
+    noun,
+)
+from refluent.compiler.frontend.joins import pick
+from refluent.compiler.frontend.numbers import constant, constant_integer
+from refluent.compiler.ir import Const, Value
+
+
+def usable(e: Emitter, item: Item, subject: str) -> Item:
+    """`item`, unless paths that disagree about its type have met."""
+    if isinstance(item, Conflict):
+        raise e.error(
+            f"{subject} {item.reason}.",
+            "Give it one type on every path, or use a separate variable for each.",
+        )
+    if isinstance(item, tuple):
+        for element in item:
+            usable(e, element, f"{subject} has an element that")
+    return item
+
+
+def series(e: Emitter, item: Item) -> Series:
+    if isinstance(item, Series):
+        return item
+    if isinstance(item, Range):
+        return Series(item.count, lambda k: views.advance(e, item.start, k, item.step))
+    if isinstance(item, View) and item.shape:
+        return Series(item.shape[0], lambda k: views.element_or_row(e, views.row(e, item, k)))
+    if isinstance(item, tuple) and is_tuple(item):
+        return Series(Const(I64, len(item)), lambda k: _element(e, item, k), unrolled=True)
+    raise e.error(
+        f"A sequence is needed here, not {noun(item)}.", "Give a range, an array or a tuple."
+    )
+
+
+def elements(e: Emitter, item: Item, expected: int | None = None) -> tuple[Item, ...]:
+    """All of a sequence whose length is known now, or is `expected`."""
+    if item is UNSET and expected is not None:
+        return (UNSET,) * expected
+    source = series(e, item)
+    length = constant(source.count)
+    if expected is None and length is None:
+        raise e.error(
+            f"The length of {noun(item)} is not known until the kernel runs.",
+            "Loop over it, or unpack it into a fixed number of variables.",
+        )
+    if expected is not None and source.unrolled and length not in (None, expected):
+        raise e.error(
+            f"{length} values cannot be unpacked into {expected} variables.",
+            "Give one variable for each value.",
+        )
+    if expected is not None:
+        views.require_length(e, source.count, Const(I64, expected))
+    count = int(length or 0) if expected is None else expected
+    e.limit_tuple(count)
+    return tuple([source.at(Const(I64, k)) for k in range(count)])
+
+
+def subscript(e: Emitter, item: Item, key: Item) -> Item:
+    """`item[key]`."""
+    if isinstance(item, View):
+        return views.element_or_row(e, views.subscript(e, item, key))
+    if item is UNSET:
+        return item
+    if not is_tuple(item) and not isinstance(item, Range):
+        raise e.error(
+            f"Only arrays and tuples can be indexed, and this is {noun(item)}.",
+            "Remove the index, or check the number of axes of the array.",
+        )
+    if isinstance(key, Slice):
+        bounds = [
+            None if x == NONE else constant_integer(e, x, "A bound of a tuple's slice")
+            for x in (key.start, key.stop, key.step)
+        ]
+        if bounds[2] == 0:
+            raise e.error("The step of a slice is zero.", "Give another step.")
+        return elements(e, item)[slice(*bounds)]
+    source, index = series(e, item), views.integer(e, key, "An index")
+    if isinstance(item, tuple) and isinstance(index, Const):
+        if not -len(item) <= index.value < len(item):
+            raise e.error(
+                f"Index {index.value} is out of range for {noun(item)}.",
+                "If this is a shape, check the number of axes of the tensor that was passed.",
+            )
+        return item[index.value]
+    length = e.apply("max", source.count, 0)
+    return source.at(views.checked_index(e, index, [length], 0, noun(item)))
+
+
+def _element(e: Emitter, item: tuple[Item, ...], index: Value) -> Item:
+    if not item:
+        return UNSET
+    if isinstance(index, Const):
+        return item[index.value % len(item)]
+    return usable(e, pick(e, index, len(item), item.__getitem__), "The tuple's element")
