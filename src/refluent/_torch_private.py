@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-
 # Kernel launches: the state of autograd and of torch.func.
 
 _functorch = torch._C._functorch
@@ -128,3 +127,8 @@ def rebind_scheduler_watch(optimizer: Any) -> None:
 def raw_stream_getter() -> Callable[[int], int]:
     """A function from a GPU's index to its current stream's handle, with no `Stream` object."""
     return torch._C._cuda_getCurrentRawStream
+
+
+def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
+    """Whether Python code handles its operations, so that it may have no memory of its own."""
+    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
 
+from refluent.compiler.analysis.flow import uses
 from refluent.compiler.analysis.memory import WRITES
 from refluent.compiler.analysis.races import neighbour_reads
 from refluent.compiler.derivatives.activity import Activity
@@ -21,6 +22,7 @@ from refluent.compiler.derivatives.forward import forward
 from refluent.compiler.derivatives.journal import Journal
 from refluent.compiler.derivatives.refusals import order_dependent, refuse_unsound
 from refluent.compiler.derivatives.reverse import reverse
+from refluent.compiler.derivatives.rules import SELECTING
 from refluent.compiler.derivatives.tape import count_lengths, label_loops
 from refluent.compiler.ir import Array, Function, Space, Value
 from refluent.compiler.passes.converge import converge
@@ -57,6 +59,12 @@ class Derived:
     def written(self) -> frozenset[Array]:
         return frozenset(op.array for op in self.function.body.walk() if op.name in WRITES)
 
+    @cached_property
+    def scalars(self) -> list[Value]:
+        """The parameters that it uses, other than arrays."""
+        used = set(uses(self.function.body))
+        return [x for x in self.function.params if x in used]
+
 
 class Family:
     """The derivatives of `kernel` in the arrays `active`. Raises `DerivativeError` to refuse."""
@@ -71,9 +79,24 @@ class Family:
         kernel = label_loops(kernel if together is kernel else tidy(together))
         if unordered := order_dependent(kernel):
             refuse_unsound(kernel, Activity(kernel, active, self.outputs), unordered)
+        self.kernel = kernel
         self.journal = Journal(kernel, set(unordered))
         self._inputs = {x: Role(Kind.INPUT, x) for x in kernel.params if isinstance(x, Array)}
         self._members: dict[tuple[bool, int], Derived] = {}
+        self._countings: dict[tuple[Value, ...], Derived] = {}
+
+    @cached_property
+    def contests(self) -> dict[Array, bool]:
+        """The outputs with selecting atomics, and whether each is also plainly stored to."""
+        writes = [op for op in self.kernel.body.walk() if op.array in self.outputs]
+        stored = {op.array for op in writes if op.name == "store"}
+        return {op.array: op.array in stored for op in writes if op.attr in SELECTING}
+
+    @cached_property
+    def needed_inputs(self) -> list[Array]:
+        """The arrays whose values from before the launch any of the derivatives reads."""
+        read = [role.of for role in self.gradient().roles.values() if role.kind is Kind.INPUT]
+        return list(dict.fromkeys((*read, *self.contests)))
 
     def tangent(self, order: int = 1) -> Derived:
         """`Dᵏf(x)[v₁, ..., vₖ]`, for each written array."""
@@ -83,12 +106,13 @@ class Family:
         """The gradient of `c · Dᵏf(x)[v₁, ..., vₖ]`, for each active array."""
         return self._member(True, order)
 
-    def counting(self, lengths: list[Value]) -> Derived:
+    def counting(self, lengths: tuple[Value, ...]) -> Derived:
         """Finds how long these tapes must be. Its one output is an array of the lengths."""
-        function, counts = count_lengths(self.journal.reader, lengths)
-        return _finished(
-            function, self._inputs | {counts: Role(Kind.ZEROS, counts)}, {counts: counts}
-        )
+        if lengths not in self._countings:
+            function, counts = count_lengths(self.journal.reader, lengths)
+            roles = self._inputs | {counts: Role(Kind.ZEROS, counts)}
+            self._countings.setdefault(lengths, _finished(function, roles, {counts: counts}))
+        return self._countings[lengths]
 
     def _member(self, reversed: bool, order: int) -> Derived:
         if (reversed, order) not in self._members:
@@ -98,7 +122,7 @@ class Family:
                 member = self._reverse()
             else:
                 member = Derived(self.journal.reader, self._inputs, {x: x for x in self.outputs})
-            self._members[reversed, order] = member
+            self._members.setdefault((reversed, order), member)
         return self._members[reversed, order]
 
     def _reverse(self) -> Derived:

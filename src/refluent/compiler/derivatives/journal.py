@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
+from functools import cached_property
 
-from refluent.compiler.derivatives.tape import TapeLayout, mark
-from refluent.compiler.ir import Function, Op
+from refluent.compiler.derivatives.tape import TapeLayout, count_lengths, mark
+from refluent.compiler.ir import Array, Function, Op
+from refluent.compiler.passes.promote import promote
 from refluent.compiler.passes.rewrite import Rewriter, Values
 
 
@@ -17,10 +19,19 @@ class Journal:
     """
 
     def __init__(self, function: Function, sites: Collection[Op]) -> None:
-        self.marked = mark(function, sites)
-        self.layout = TapeLayout(op.attr for op in self.marked.body.walk() if op.name == "keep")
-        self.writer = self.layout.apply(Keeping().run(self.marked), drop_overruns=True)
-        self.reader = self.layout.apply(_Reading().run(self.marked))
+        self._marked = marked = mark(function, sites)
+        self.layout = TapeLayout(op.attr for op in marked.body.walk() if op.name == "keep")
+        self.reader = self.layout.apply(_Reading().run(marked))
+
+    @cached_property
+    def writer(self) -> Function:
+        return self.layout.apply(Keeping().run(self._marked), drop_overruns=True)
+
+    @cached_property
+    def counting_writer(self) -> tuple[Function, Array]:
+        """A writer that also reports, in the array, how long its tapes had to be."""
+        function, counts = count_lengths(self.writer, self.layout.lengths)
+        return promote(function), counts
 
 
 class Keeping(Rewriter):

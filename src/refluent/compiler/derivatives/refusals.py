@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import product
 
 from refluent.compiler.analysis.flow import uses
-from refluent.compiler.analysis.memory import WRITES, polls, storage, written
+from refluent.compiler.analysis.memory import polls, storage, written
 from refluent.compiler.analysis.ownership import Ownership
 from refluent.compiler.derivatives.activity import Activity
 from refluent.compiler.derivatives.rules import SELECTING
@@ -83,13 +83,6 @@ def refuse_unsound(function: Function, activity: Activity, unordered: Iterable[O
     for array, accesses in _by_array(ops).items():
         if array in activity:
             _refuse_atomics(function.name, [op for op in accesses if op.name == "atomic"])
-        if array.aliased and activity.varied and any(op.name in WRITES for op in accesses):
-            raise DerivativeError(
-                f"Cannot differentiate kernel {function.name}: it writes `{array.name}`, which "
-                "partly overlaps another argument.",
-                next(op.position for op in accesses if op.name in WRITES),
-                "Pass a clone of one of them, or the very same view for both.",
-            )
     _refuse_bitcasts(function.name, [op for op in ops if op.name == "bitcast"], activity)
 
 

@@ -31,10 +31,10 @@ def converge(function: Function, *, whole_block: bool = False) -> Function:
     """With `whole_block`, warp operations too are reached by the whole block together."""
     if not any(op.name in COLLECTIVES for op in function.body.walk()):
         return function
-    return _Convergence(function, whole_block).run(function)
+    return Convergence(function, whole_block).run(function)
 
 
-class _Convergence(Rewriter):
+class Convergence(Rewriter):
     def __init__(self, function: Function, whole_block: bool) -> None:
         super().__init__()
         self.whole_block = whole_block

@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 from refluent.compiler.analysis.flow import contains, producer, uses
 from refluent.compiler.analysis.memory import storage, written
-from refluent.compiler.ir import COLLECTIVES, TRUE, Block, Const, Function, Op, Value
+from refluent.compiler.ir import COLLECTIVES, TRUE, Block, Const, Function, Op, Space, Value
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
 from refluent.compiler.primitives import PRIMITIVES
 
+_FEW_TRIPS = 7
 _MOST_TRIPS_UNROLLED = 32
 _MOST_OPS_UNROLLED = 400
 
@@ -138,6 +139,10 @@ def unroll(function: Function) -> Function:
     return _Unrolling().run(function)
 
 
+def _indexes_own(body: Block) -> bool:
+    return any(op.array and op.array.space is Space.LOCAL for op in body.walk())
+
+
 class _Unrolling(Rewriter):
     def rewrite(self, op: Op) -> Values:
         results = super().rewrite(op)
@@ -147,7 +152,7 @@ class _Unrolling(Rewriter):
         (count, *carried), (body,) = loop.operands, loop.blocks
         if not (
             isinstance(count, Const)
-            and count.value <= _MOST_TRIPS_UNROLLED
+            and count.value <= (_MOST_TRIPS_UNROLLED if _indexes_own(body) else _FEW_TRIPS)
             and body.results[0] == TRUE
             and count.value * size(body) <= _MOST_OPS_UNROLLED
             and not contains(loop, COLLECTIVES - {"shuffle"})

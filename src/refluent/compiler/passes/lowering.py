@@ -13,8 +13,12 @@ from refluent.compiler.passes.converge import converge
 from refluent.compiler.passes.dead_code import remove_dead_code
 from refluent.compiler.passes.expand import expand
 from refluent.compiler.passes.narrow import narrow
-from refluent.compiler.passes.pipeline import tidy
+from refluent.compiler.passes.optimism import try_plain_products
+from refluent.compiler.passes.pipeline import optimise, tidy
 from refluent.compiler.passes.rewrite import Rewriter, Values
+from refluent.compiler.passes.sums import sum_within_warps
+from refluent.compiler.passes.transpose import transpose_sums
+from refluent.compiler.verify import verify
 
 _ALIGNMENT = 16
 
@@ -39,13 +43,17 @@ class Lowered:
 
 
 def lower(function: Function, *, is_gpu: bool) -> Lowered:
-    function = tidy(narrow(tidy(converge(function, whole_block=not is_gpu))))
+    if is_gpu and (gathered := sum_within_warps(transpose_sums(function))) is not function:
+        function = optimise(gathered)
+    function = tidy(try_plain_products(converge(function, whole_block=not is_gpu)))
+    function = tidy(narrow(function))
     flattening = _Flattening(function)
     kernel = lower_scalar(flattening.run(function))
     used = {*uses(kernel.body), *kernel.arrays(), *flattening.lengths, *flattening.offsets}
     declared = (*function.params, *flattening.lengths, *flattening.offsets)
     params = {x: flat for x in declared if (flat := flattening.arrays.get(x, x)) in used}
     kernel.params = tuple(params.values())
+    verify(kernel)
     return Lowered(
         kernel, tuple(params), flattening.lengths, flattening.static_bytes, flattening.offsets
     )

@@ -1,0 +1,39 @@
+"""Building blocks for code in which the lanes of a warp work together."""
+
+from __future__ import annotations
+
+from refluent.compiler.builder import Builder, Term
+from refluent.compiler.dtypes import I64
+from refluent.compiler.ir import BLOCK_SIZE, WARP, Const, Value
+
+
+class Lanes:
+    """This thread's lane, and how many lanes its warp has: the block's last may be short."""
+
+    def __init__(self, b: Builder) -> None:
+        self.builder = b
+        thread = b.thread_in_block()
+        self.lane = thread & (WARP - 1)
+        threads = b.product(BLOCK_SIZE)
+        short = (threads - (thread - self.lane)).apply("min", WARP)
+        self.count = (threads & (WARP - 1)).eq(0).select(WARP, short)
+
+    def named(self, mode: str, n: Value) -> Term:
+        """The lane that a shuffle names, which need not exist."""
+        if mode == "index":
+            return self.builder.term(n) & (WARP - 1)
+        return self.lane.apply({"up": "sub", "down": "add", "xor": "xor"}[mode], n)
+
+    def exists(self, lane: Term) -> Term:
+        return lane.apply("below", self.count)
+
+    def fetch(self, mode: str, value: Term, n: Value) -> Term:
+        """A shuffle that gives zero where the lane it names does not exist."""
+        fetched = self.builder.shuffle(mode, value.value, n)
+        return self.exists(self.named(mode, n)).select(fetched, 0)
+
+    def sum(self, value: Term) -> Term:
+        """The warp's total, in every lane."""
+        for distance in (16, 8, 4, 2, 1):
+            value = value + self.fetch("xor", value, Const(I64, distance))
+        return self.builder.term(self.builder.shuffle("index", value.value, Const(I64, 0)))

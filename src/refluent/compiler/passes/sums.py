@@ -1,0 +1,96 @@
+"""Takes the contention out of atomic sums on a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from refluent.compiler.analysis.flow import uses
+from refluent.compiler.analysis.uniformity import AXES, variations
+from refluent.compiler.dtypes import I64
+from refluent.compiler.ir import BLOCK_SIZE, FOREVER, TRUE, WARP, Array, Function, Op, Space, Value
+from refluent.compiler.passes.converge import converge
+from refluent.compiler.passes.lanes import Lanes
+from refluent.compiler.passes.rewrite import Rewriter, Values, zero
+
+MOST_COPIES = 64
+
+
+def plain_sums(function: Function) -> set[Op]:
+    """The float `atomic.add`s between threads whose old value nothing uses."""
+    used = set(uses(function.body))
+    return {
+        op
+        for op in function.body.walk()
+        if op.name == "atomic" and op.attr == "add" and op.result not in used
+        if op.array.dtype.is_float and op.array.space is not Space.LOCAL
+    }
+
+
+def sum_within_warps(function: Function) -> Function:
+    """Where a warp's lanes all add to one address, they sum first and one of them adds."""
+    varying, stride = 0, 1
+    for bit, size in zip(AXES, BLOCK_SIZE, strict=True):
+        low, high = function.bounds[size]
+        varying |= bit * (high > 1 and stride % WARP != 0)
+        stride *= low if low == high else 1
+    variation = variations(function)
+    sites = {
+        op for op in plain_sums(function) if not any(variation[x] & varying for x in op.indices)
+    }
+    return converge(_WarpSums(sites).run(function)) if sites else function
+
+
+class _WarpSums(Rewriter):
+    """Counts on `converge`: lanes that would not be here must still pass partial sums on."""
+
+    def __init__(self, sites: set[Op]) -> None:
+        super().__init__()
+        self.sites = sites
+
+    def rewrite(self, op: Op) -> Values:
+        if op not in self.sites:
+            return super().rewrite(op)
+        lanes = Lanes(self)
+        from_me = self.term(self.emit("ballot", (TRUE,), (I64,))[0]) >> lanes.lane
+        present = (from_me & 1).ne(0)
+        total = lanes.sum(present.select(self.new(op.operands[-1]), 0))
+
+        def add() -> None:
+            self.like(op, (*self.all_new(op.indices), total.value))
+
+        self.branch(from_me.eq(1).value, add)  # The last lane that is present.
+        return (zero(op.result.type),)
+
+
+def only_added_to(function: Function) -> set[Array]:
+    """The arrays that the kernel does nothing with but `atomic.add`."""
+    accesses = [op for op in function.body.walk() if op.array is not None]
+    return {op.array for op in accesses} - {op.array for op in accesses if op.attr != "add"}
+
+
+def spread(function: Function, arrays: Collection[Array]) -> tuple[Function, dict[Array, Array]]:
+    """Has blocks add to different copies of each array, which the launch sums afterwards.
+
+    The new array's shape is two new parameters: how many copies, a power of two, and their pitch.
+    """
+    copies = {x: replace(x, shape=(Value(I64), Value(I64))) for x in arrays}
+    params, bounds = [copies.get(x, x) for x in function.params], dict(function.bounds)
+    for array in copies.values():
+        params += array.shape
+        bounds |= {array.shape[0]: (1, MOST_COPIES), array.shape[1]: (0, FOREVER.value)}
+    return replace(_Spreading(copies).run(function), params=tuple(params), bounds=bounds), copies
+
+
+class _Spreading(Rewriter):
+    def __init__(self, copies: dict[Array, Array]) -> None:
+        super().__init__()
+        self.copies = copies
+
+    def rewrite(self, op: Op) -> Values:
+        if op.array not in self.copies:
+            return super().rewrite(op)
+        array = self.copies[op.array]
+        copy = self.block_in_grid() & (self.term(array.shape[0]) - 1)
+        place = self.flat_index(self.all_new(op.indices), op.array.shape)
+        return self.like(op, (copy.value, place.value, self.new(op.operands[-1])), array)

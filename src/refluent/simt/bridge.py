@@ -1,0 +1,148 @@
+"""Makes a launch an in-place PyTorch operation on the tensors that the kernel writes."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+
+from refluent import _torch_private
+from refluent.compiler.errors import LaunchError
+from refluent.compiler.ir import Array
+from refluent.simt.call import Call
+from refluent.simt.differentiation import Differentiation
+from refluent.simt.executable import Tensors
+from refluent.simt.members import Form, evaluate
+from refluent.simt.plan import Plan
+
+
+def launch_plain(call: Call, tensors: Tensors) -> None:
+    """When nothing is being differentiated."""
+    written = [tensors[array] for _, array in call.plan.written]
+    prepare_to_overwrite(written)
+    call.run(tensors)
+
+
+def launch_in_place(launch: Differentiation, tensors: Tensors) -> None:
+    """The common case: no copy is made but of what the kernel overwrites and the gradient reads."""
+    plan = launch.call.plan
+    written = [tensors[array] for _, array in plan.written]
+    storages = [tensor.untyped_storage() for tensor in written]
+    saved = {}
+    for array in launch.needed_inputs:
+        tensor = tensors[array]
+        saved[array] = tensor.clone() if tensor.untyped_storage() in storages else tensor
+    prepare_to_overwrite(written)
+    read = [array for array in launch.active if array not in plan.outputs]
+    # PyTorch differentiates an in-place operation on a view rightly only if that comes first.
+    ordered = [_writable(tensors[array]) for array in plan.outputs]
+    ordered += [tensors[array] for array in read]
+    _InPlace.apply(*ordered, *saved.values(), (launch, tensors, read))
+
+
+def launch_through_copies(launch: Differentiation, tensors: Tensors) -> None:
+    """The general case: a pure function of copies, whose results are then copied back."""
+    plan = launch.call.plan
+    loaded = plan.translation.loaded
+    inputs = {array: x.clone() if array in loaded else x for array, x in tensors.items()}
+    results = evaluate(launch, Form(inputs, {}))
+    for _, array in plan.written:
+        if not _torch_private.batched_wherever(tensors[array], results[array]):
+            raise LaunchError(
+                f"Under vmap, kernel {plan.translation.function.name} writes a result for each "
+                f"sample into `{array.name}`, which is not batched.",
+                plan.translation.writes[array],
+                "Make it with torch.empty_like or x.new_empty, from a batched tensor.",
+            )
+    copy_back([tensors[array] for array in results], list(results.values()))
+
+
+def copy_back(targets: list[torch.Tensor], results: list[torch.Tensor]) -> None:
+    _snapshot_readers([_torch_private.unwrapped(target) for target in targets])
+    for target, result in zip(targets, results, strict=True):
+        _writable(target).copy_(result)
+
+
+def can_work_in_place(plan: Plan, tensors: Tensors) -> bool:
+    """Autograd allows an in-place function one view, as its sole result. And hooks on saved
+    tensors, such as checkpointing's, would hide them from the launches that overwrite them."""
+    if _torch_private.saving_through_hooks():
+        return False
+    return len(plan.outputs) == 1 or not any(_is_view(tensors[array]) for array in plan.outputs)
+
+
+def require_writable(plan: Plan, tensors: Tensors) -> None:
+    """Raises what autograd would, but before anything is overwritten and with the user's line."""
+    for array in plan.outputs:
+        if reason := _torch_private.in_place_obstacle(tensors[array]):
+            raise LaunchError(
+                f"Kernel {plan.translation.function.name} writes `{array.name}`, which is "
+                f"{reason}. Autograd cannot follow an in-place change to it.",
+                plan.translation.writes[array],
+                "Pass a clone, or a view made by indexing, or launch under torch.no_grad().",
+            )
+
+
+def _is_view(tensor: torch.Tensor) -> bool:
+    return _torch_private.root(tensor) is not tensor
+
+
+def _writable(tensor: torch.Tensor) -> torch.Tensor:
+    """A fresh view, since autograd takes one for a leaf if its base has since joined the graph."""
+    return tensor[...] if _is_view(tensor) else tensor
+
+
+class _InPlace(torch.autograd.Function):
+    """Takes the written tensors, the other active ones, what to save, and then the launch."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[torch.Tensor, ...]:
+        launch, tensors, read = arguments[-1]
+        outputs = launch.call.plan.outputs
+        written, saved = arguments[: len(outputs)], arguments[len(outputs) + len(read) : -1]
+        notes = launch.record(tensors)
+        ctx.launch, ctx.arrays, ctx.notes = launch, (*outputs, *read), list(notes)
+        ctx.mark_dirty(*written)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*saved, *notes.values())
+        for slot, tensor in enumerate(saved):
+            _register_reader(tensor, ctx, slot)
+        return written
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        launch, saved = ctx.launch, ctx.saved_tensors
+        inputs = dict(zip(launch.needed_inputs, saved, strict=False))
+        notes = dict(zip(ctx.notes, saved[len(inputs) :], strict=True))
+        given: dict[Array, Any] = dict(zip(ctx.arrays, incoming, strict=False))
+        cotangents = {array: x for array, x in given.items() if x is not None}
+        gradients = evaluate(launch, Form(inputs, notes, cotangents))
+        return (*map(gradients.get, ctx.arrays), *[None] * (len(inputs) + 1))
+
+
+# A launch saves its inputs without copying them, and leaves a note on their storage. A later launch
+# that is about to overwrite that storage first gives each such reader a copy. If anything else
+# overwrites it, PyTorch's version check raises.
+
+_READERS = "_refluent_readers"
+
+
+def _register_reader(tensor: torch.Tensor, node: Any, slot: int) -> None:
+    readers = vars(tensor.untyped_storage()).setdefault(_READERS, [])
+    if len(readers) >= 8 and len(readers).bit_count() == 1:
+        readers[:] = [reader for reader in readers if reader[0]() is not None]
+    readers.append((weakref.ref(node), slot))
+
+
+def _snapshot_readers(written: list[torch.Tensor]) -> None:
+    for tensor in written:
+        for reader, slot in vars(tensor.untyped_storage()).pop(_READERS, ()):
+            if (node := reader()) is not None:
+                _torch_private.replace_saved_by_copy(node, slot)
+
+
+def prepare_to_overwrite(written: list[torch.Tensor]) -> None:
+    """Also tells PyTorch, so that its own operations notice if they saved one of these."""
+    _snapshot_readers(written)
+    torch.autograd.graph.increment_version(written)

@@ -1,0 +1,40 @@
+"""One launch on plain tensors, outside autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from refluent.compiler.derivatives import Derived
+from refluent.compiler.ir import Function
+from refluent.simt.debugging import run_interpreted
+from refluent.simt.executable import Executable, Scalars, Tensors
+from refluent.simt.plan import Plan
+
+
+class Call:
+    """A plan with the values of the numbers passed. It holds no tensor."""
+
+    __slots__ = ("plan", "scalars")
+
+    def __init__(self, plan: Plan, leaves: Sequence[Any]) -> None:
+        self.plan = plan
+        self.scalars = plan.scalars(leaves)
+
+    def run(self, tensors: Tensors) -> None:
+        plan = self.plan
+        if plan.translation.debug and plan.backend:
+            run_interpreted(plan.variant.as_written, plan.geometry, self.scalars, tensors)
+        else:
+            self.launch(plan.variant.function, self.scalars, tensors)
+
+    def executable(self, code: Function | Derived) -> Executable | None:
+        """`None` if there is nothing to run: no thread, or no memory."""
+        plan = self.plan
+        if plan.backend is None or 0 in plan.geometry.grid:
+            return None
+        return plan.variant.executable(code, plan.backend.target, plan.any_grid)
+
+    def launch(self, code: Function | Derived, scalars: Scalars, tensors: Tensors) -> None:
+        if (executable := self.executable(code)) and self.plan.backend:
+            executable.launch(self.plan.backend, self.plan.geometry, scalars, tensors)

@@ -1,0 +1,27 @@
+"""Running a kernel in the interpreter, which reports races and reads of unset memory."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from refluent.compiler.interpreter import interpret
+from refluent.compiler.ir import Array, Function
+from refluent.simt.executable import Scalars, Tensors
+from refluent.simt.geometry import Geometry
+
+
+def run_interpreted(
+    kernel: Function, geometry: Geometry, scalars: Scalars, tensors: Tensors
+) -> None:
+    """Tensors on a GPU are copied to the host and back."""
+    if not math.prod(geometry.grid):
+        return
+    host = {array: tensor.detach().cpu() for array, tensor in tensors.items()}
+    bits = {x: t.view(torch.uint16) if t.dtype is torch.bfloat16 else t for x, t in host.items()}
+    arguments = [bits[x].numpy() if isinstance(x, Array) else scalars[x] for x in kernel.params]
+    interpret(kernel, geometry.grid, geometry.block, geometry.shared_bytes, arguments, debug=True)
+    for array in {op.array for op in kernel.body.walk() if op.name in ("store", "atomic")}:
+        if array in tensors and tensors[array].device.type != "cpu":
+            tensors[array].data.copy_(host[array])

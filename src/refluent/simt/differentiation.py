@@ -1,0 +1,215 @@
+"""Running a launch so that it can be differentiated, and then running its derivatives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from refluent.compiler.derivatives import Derived, Family, Kind, Role
+from refluent.compiler.derivatives.tape import TapeLayout, bound_lengths
+from refluent.compiler.errors import DerivativeError
+from refluent.compiler.ir import Array, Const, Value
+from refluent.simt.call import Call
+from refluent.simt.executable import Scalars, Tensors, allocate_tapes, bytes_per_thread
+from refluent.simt.signature import TORCH_DTYPES
+
+# Up to this many bytes for each thread, a bound on the tapes is used without counting.
+_MOST_BYTES_UNCOUNTED = 2**16
+_FIRST_GUESS = 8
+_MOST_REMEMBERED = 1024
+
+
+class Differentiation:
+    """A call and the family of its derivatives, on plain tensors keyed by the kernel's arrays.
+
+    If the family is a refusal, the kernel still runs, and asking for a derivative raises it.
+    """
+
+    __slots__ = ("_family", "active", "call")
+
+    def __init__(self, call: Call, active: tuple[Array, ...]) -> None:
+        self.call = call
+        self.active = active
+        self._family = call.plan.variant.family(active)
+
+    def require_sound(self) -> Family:
+        if isinstance(self._family, DerivativeError):
+            raise DerivativeError(str(self._family))
+        return self._family
+
+    family = property(require_sound)
+
+    @property
+    def needed_inputs(self) -> Sequence[Array]:
+        """The arrays whose values from before the launch the derivatives read."""
+        return () if isinstance(self._family, DerivativeError) else self._family.needed_inputs
+
+    def record(self, tensors: Tensors) -> Tensors:
+        """Runs the kernel, and gives the notes that derivatives need besides the inputs."""
+        family, notes = self._family, {}
+        if isinstance(family, DerivativeError):
+            self.call.run(tensors)
+            return notes
+        before = {x: tensors[x].clone() for x, stored in family.contests.items() if not stored}
+        if family.journal.layout.arrays and self.call.executable(family.journal.writer):
+            notes = self._write_journal(tensors)
+        else:
+            self.call.run(tensors)
+        for array in family.contests:
+            notes[array] = tensors[array].clone()
+            if array in before:  # No thread wins by equalling what was there.
+                notes[array].masked_fill_(tensors[array] == before[array], torch.nan)
+        return notes
+
+    def derive(
+        self,
+        inputs: Tensors,
+        notes: Tensors,
+        cotangents: Tensors | None,
+        directions: Sequence[Tensors],
+    ) -> Tensors:
+        """A gradient if `cotangents` is given, else a tangent. Whatever is left out is zero."""
+        order = len(directions)
+        if cotangents is None:
+            derived, arrays = self.family.tangent(order), self.call.plan.outputs
+            untouched = directions[0] if order == 1 else {}
+        else:
+            derived, arrays = self.family.gradient(order), self.active
+            untouched = cotangents if order == 0 else {}
+        tensors = self._run(derived, inputs, notes, cotangents or {}, directions)
+        results = {}
+        for array in arrays:
+            if array in derived.outputs:
+                result, dtype = tensors[derived.outputs[array]], TORCH_DTYPES[array.dtype]
+                results[array] = result if result.dtype is dtype else result.to(dtype)
+            elif array in untouched:
+                results[array] = untouched[array].clone()
+            else:
+                results[array] = self._zeros(array, array)
+        return results
+
+    def _run(
+        self,
+        derived: Derived,
+        inputs: Tensors,
+        notes: Tensors,
+        cotangents: Tensors,
+        directions: Sequence[Tensors],
+    ) -> Tensors:
+        scalars, tensors = self.call.scalars.copy(), {}
+        sources = {Kind.INPUT: inputs, Kind.WINNERS: notes, Kind.COTANGENT: cotangents}
+        for array, role in derived.roles.items():
+            source = _source(role, sources, directions)
+            if source is None:
+                tensors[array] = self._zeros(array, role.of)
+            else:
+                tensors[array] = _conform(source, array, array in derived.written, scalars)
+        if executable := self.call.executable(derived):
+            journal = self.family.journal.layout
+            for array in journal.arrays:
+                tensors[array] = notes[array].contiguous()
+                scalars[array.shape[1]], scalars[journal.threads] = notes[array].shape[1::2]
+            if executable.tapes.lengths:
+                scalars |= self._tape_lengths(executable.tapes, inputs, notes)
+            self.call.launch(derived, scalars, tensors)
+        return tensors
+
+    def _zeros(self, array: Array, like: Array) -> torch.Tensor:
+        plan = self.call.plan
+        fixed = [size.value for size in array.shape if isinstance(size, Const)]
+        dtype = TORCH_DTYPES[array.dtype]
+        return torch.zeros(plan.shapes.get(like, fixed), dtype=dtype, device=plan.device)
+
+    def _tape_lengths(self, layout: TapeLayout, inputs: Tensors, notes: Tensors) -> Scalars:
+        """Bounded from the launch's sizes if that is good enough, else counted on the device."""
+        counting = self.family.counting(tuple(layout.lengths))
+        remembered = self.call.plan.variant.tape_lengths
+        scalars = self.call.scalars
+        key = (layout, self.call.plan.geometry, *(scalars.get(x) for x in counting.scalars))
+        if key not in remembered:
+            if len(remembered) >= _MOST_REMEMBERED:
+                remembered.clear()
+            remembered[key] = self._bounded(layout)
+        lengths = remembered[key]
+        if lengths is None:
+            (counts,) = counting.outputs
+            self._require_waiting()
+            found = self._run(counting, inputs, notes, {}, ())[counts].tolist()
+            lengths = dict(zip(layout.lengths, found, strict=True))
+            if counting.function.arrays() == [counts]:  # It read no data.
+                remembered[key] = lengths
+        return lengths
+
+    def _bounded(self, layout: TapeLayout) -> Scalars | None:
+        numbers = self.call.scalars.items()
+        known = {x: (int(n), int(n)) for x, n in numbers if x.type.is_integer}
+        bounds = bound_lengths(self.family.kernel, known | self.call.plan.geometry.bounds())
+        lengths = {x: bounds[x][1] for x in layout.lengths}
+        exact = all(bounds[x][0] == bounds[x][1] for x in layout.lengths)
+        small = bytes_per_thread(layout, lengths) <= _MOST_BYTES_UNCOUNTED
+        return lengths if exact or small else None
+
+    def _write_journal(self, tensors: Tensors) -> Tensors:
+        """If the journal's length cannot be bounded, tries again from the start with more room."""
+        plan, journal = self.call.plan, self.family.journal
+        layout, before = journal.layout, {}
+        if plan.translation.debug:
+            self.call.run({array: tensor.clone() for array, tensor in tensors.items()})
+        lengths = self._bounded(layout)
+        if lengths is None:
+            self._require_waiting()
+            before = {array: tensors[array].clone() for _, array in plan.written}
+        scalars = self.call.scalars | (lengths or dict.fromkeys(layout.lengths, _FIRST_GUESS))
+        while True:
+            notes = allocate_tapes(
+                layout, plan.geometry.blocks, plan.geometry, scalars, plan.device
+            )
+            if lengths is not None:
+                self.call.launch(journal.writer, scalars, tensors | notes)
+                return notes
+            writer, counts = journal.counting_writer
+            found = self._zeros(counts, counts)
+            self.call.launch(writer, scalars, tensors | notes | {counts: found})
+            needed = dict(zip(layout.lengths, found.tolist(), strict=True))
+            if all(count <= scalars[length] for length, count in needed.items()):
+                return notes
+            scalars |= {x: max(scalars[x], 2 * count) for x, count in needed.items()}
+            for array, tensor in before.items():
+                tensors[array].data.copy_(tensor)
+
+    def _require_waiting(self) -> None:
+        if self.call.plan.device.type != "cpu" and torch.cuda.is_current_stream_capturing():
+            raise DerivativeError(
+                f"The derivative of kernel {self.family.kernel.name} must count its loops' "
+                "iterations first, and a CUDA graph cannot wait for that.",
+                remedy="Give each loop a limit, as in `for _ in range(100): ... break`.",
+            )
+
+
+def _source(
+    role: Role, sources: dict[Kind, Tensors], directions: Sequence[Tensors]
+) -> torch.Tensor | None:
+    if role.directions:
+        is_seed = role.kind is Kind.INPUT and len(role.directions) == 1
+        return directions[role.directions[0]].get(role.of) if is_seed else None
+    if role.kind is Kind.INPUT and role.of not in sources[Kind.INPUT]:
+        raise DerivativeError(
+            f"This derivative needs `{role.of.name}` as it was, and only first derivatives' needs "
+            "were saved.",
+            remedy="Take it with torch.func, which saves everything.",
+        )
+    return sources[role.kind].get(role.of) if role.kind in sources else None
+
+
+def _conform(source: torch.Tensor, array: Array, copy: bool, scalars: Scalars) -> torch.Tensor:
+    """`source` in the type and layout that `array` was compiled for."""
+    dtype, strides = TORCH_DTYPES[array.dtype], array.strides
+    if copy or source.dtype is not dtype or source.is_neg():
+        source = source.to(dtype, memory_format=torch.contiguous_format, copy=True)
+    elif strides is None or (isinstance(strides[-1], Const) and source.stride(-1) != 1):
+        source = source.contiguous()
+    if strides is not None:
+        known: dict[Value, int] = dict(zip(strides, source.stride(), strict=True))
+        scalars.update(known)
+    return source

@@ -1,0 +1,208 @@
+"""One kernel or derivative, lowered for one target, with the scratch memory that it needs."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+
+from refluent import _torch_private
+from refluent.backends.base import Device, Launch, Target
+from refluent.compiler.analysis.flow import uses
+from refluent.compiler.derivatives.tape import TapeLayout, is_tape
+from refluent.compiler.errors import DerivativeError, LaunchError, Position, describe
+from refluent.compiler.ir import Array, Const, Function, Space, Value
+from refluent.compiler.passes import lower
+from refluent.compiler.passes.launches import MOST_BLOCKS_IN_A_WAVE, in_waves, with_shared_size
+from refluent.compiler.passes.sums import MOST_COPIES, only_added_to, spread
+from refluent.simt.geometry import Geometry
+from refluent.simt.signature import TORCH_DTYPES
+
+Scalars = dict[Value, Any]
+Tensors = dict[Array, torch.Tensor]
+
+# Blocks that need tapes run in waves that reuse this much memory: on the CPU, what a cache holds.
+_WAVE_BYTES = {"cpu": 2**24, "cuda": 2**30}
+_MOST_TAPE_ELEMENTS = 2**31 - 1
+_MOST_SPREAD_ELEMENTS = 2**18
+_COPY_ALIGNMENT = 64  # In elements: copies that share a cache line would still contend.
+
+
+class Executable:
+    """`sums` are arrays that start at zero. With `any_grid`, no grid is too large for it."""
+
+    def __init__(
+        self,
+        function: Function,
+        target: Target,
+        *,
+        sums: Collection[Array] = (),
+        any_grid: bool = False,
+    ) -> None:
+        self.name = function.name
+        self.tapes = TapeLayout(x for x in function.arrays() if is_tape(x))
+        self.copies: dict[Array, Array] = {}
+        self.unordered = _unordered(function) if target.is_gpu else None
+        self.tape_position = next(
+            (op.position for op in function.body.walk() if op.array and is_tape(op.array)), None
+        )
+        self.wave: tuple[Value, ...] = ()
+        if self.tapes.arrays or any_grid:
+            function, self.wave = in_waves(function)
+        function, self.shared_size = with_shared_size(self.tapes.apply(function))
+        if target.is_gpu:
+            added_to = only_added_to(function)
+            function, self.copies = spread(function, [x for x in sums if x in added_to])
+        self.lowered = lower(function, is_gpu=target.is_gpu)
+        self._loaded: dict[Device, Launch] = {}
+
+    def launch(
+        self, device: Device, geometry: Geometry, scalars: Scalars, tensors: Tensors
+    ) -> None:
+        """Adds to `scalars`, which must hold the tapes' lengths already."""
+        if _torch_private.profiling():
+            with torch.profiler.record_function(self.name):
+                self._launch(device, geometry, scalars, tensors)
+        else:
+            self._launch(device, geometry, scalars, tensors)
+
+    def _launch(
+        self, device: Device, geometry: Geometry, scalars: Scalars, tensors: Tensors
+    ) -> None:
+        if self.unordered and torch.are_deterministic_algorithms_enabled():
+            _alert_not_deterministic(self.name, self.unordered)
+        shared_bytes = self.lowered.static_bytes
+        scalars[self.shared_size] = geometry.shared_bytes
+        if geometry.shared_bytes or self.lowered.dynamic_scales:
+            shared_bytes, offsets = self.lowered.shared_layout(geometry.shared_bytes)
+            scalars.update(offsets)
+        if shared_bytes > device.limits.shared_bytes:
+            raise LaunchError(
+                f"Kernel {self.name} needs {shared_bytes:,} bytes of shared memory in each block, "
+                f"and the device has {device.limits.shared_bytes:,}.",
+                remedy="Use smaller shared arrays. A derivative needs a float32 or float64 shadow "
+                "of each, besides the arrays themselves.",
+            )
+        launch = self._loaded.get(device) or self._load(device)
+        spread_out = self._spread(geometry, scalars, tensors) if self.copies else ()
+        if self.wave:
+            self._launch_in_waves(launch, geometry, shared_bytes, scalars, tensors)
+        else:
+            launch(geometry.grid, geometry.block, shared_bytes, self._arguments(scalars, tensors))
+        for total, copies in spread_out:
+            torch.sum(copies[:, : total.numel()], 0, out=total.view(-1))
+
+    def _load(self, device: Device) -> Launch:
+        return self._loaded.setdefault(device, device.load(self.lowered.kernel))
+
+    def _arguments(self, scalars: Scalars, tensors: Tensors) -> list[int | float]:
+        for length, array in self.lowered.lengths.items():
+            scalars[length] = tensors[array].numel()
+        return [
+            tensors[x].data_ptr() if isinstance(x, Array) else scalars[x]
+            for x in self.lowered.params
+        ]
+
+    def _spread(
+        self, geometry: Geometry, scalars: Scalars, tensors: Tensors
+    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Where many threads add to few elements, gives them copies to add to instead."""
+        spread_out = []
+        for array, copies in self.copies.items():
+            total = tensors[copies] = tensors[array]
+            pitch = -(-max(1, total.numel()) // _COPY_ALIGNMENT) * _COPY_ALIGNMENT
+            count = min(MOST_COPIES, _MOST_SPREAD_ELEMENTS // pitch, geometry.blocks // 8)
+            count = 1 << count.bit_length() - 1 if count >= 8 else 1
+            scalars.update(zip(copies.shape, (count, pitch), strict=True))
+            if count > 1:
+                tensors[copies] = total.new_zeros(count, pitch)
+                spread_out.append((total, tensors[copies]))
+        return spread_out
+
+    def _launch_in_waves(
+        self, launch: Launch, geometry: Geometry, shared: int, scalars: Scalars, tensors: Tensors
+    ) -> None:
+        wave = min(geometry.blocks, MOST_BLOCKS_IN_A_WAVE)
+        if self.tapes.arrays:
+            place = next(iter(tensors.values())).device
+            each = geometry.threads * bytes_per_thread(self.tapes, scalars)
+            at_least = torch.get_num_threads() if place.type == "cpu" else 1
+            wave = min(
+                wave, max(_WAVE_BYTES[place.type] // max(1, each), at_least if each < 2**28 else 1)
+            )
+            wave = -(-geometry.blocks // -(-geometry.blocks // wave))  # Of equal sizes.
+            tensors |= allocate_tapes(
+                self.tapes, wave, geometry, scalars, place, self.tape_position
+            )
+        first, *sizes = self.wave
+        scalars.update(zip(sizes, geometry.grid, strict=True))
+        for scalars[first] in range(0, geometry.blocks, wave):
+            grid = (min(wave, geometry.blocks - scalars[first]), 1, 1)
+            launch(grid, geometry.block, shared, self._arguments(scalars, tensors))
+
+
+def _size(value: Value, scalars: Mapping[Value, int]) -> int:
+    return value.value if isinstance(value, Const) else scalars[value]
+
+
+def bytes_per_thread(layout: TapeLayout, lengths: Mapping[Value, int]) -> int:
+    return sum(
+        math.prod(_size(x, lengths) for x in array.shape[1:3]) * array.dtype.itemsize
+        for array in layout.arrays
+    )
+
+
+def allocate_tapes(
+    layout: TapeLayout,
+    blocks: int,
+    geometry: Geometry,
+    scalars: Scalars,
+    device: torch.device,
+    position: Position | None = None,
+) -> Tensors:
+    scalars[layout.threads] = geometry.threads
+    shapes = {x: (blocks, *(_size(n, scalars) for n in x.shape[1:])) for x in layout.arrays}
+    if all(math.prod(shape) <= _MOST_TAPE_ELEMENTS for shape in shapes.values()):
+        try:
+            return {
+                array: torch.empty(shape, dtype=TORCH_DTYPES[array.dtype], device=device)
+                for array, shape in shapes.items()
+            }
+        except RuntimeError as error:
+            if "memory" not in str(error):
+                raise
+    each = bytes_per_thread(layout, scalars)
+    raise DerivativeError(
+        f"This derivative would need {each * geometry.threads * blocks / 2**30:,.1f} GiB of memory "
+        f"for the values that its loops overwrite: {each:,} bytes for each of "
+        f"{geometry.threads * blocks:,} threads at once.",
+        position,
+        "Use smaller blocks, or split the loop across several launches.",
+    )
+
+
+def _unordered(function: Function) -> Position | None:
+    """Where the result depends on the order of atomics, if anywhere."""
+    used = set(uses(function.body))
+    for op in function.body.walk():
+        if op.name == "atomic" and op.array.space is not Space.LOCAL:
+            is_sum = op.attr == "add" and op.array.dtype.is_float
+            is_internal = op.attr == "exch" and (op.array.shadow_of or op.array.name == "locks")
+            if is_sum or (not is_internal and (op.result in used or op.attr in ("exch", "cas"))):
+                return op.position
+    return None
+
+
+def _alert_not_deterministic(kernel: str, position: Position) -> None:
+    message = describe(
+        f"Kernel {kernel} does not have a deterministic implementation on a GPU, but you set "
+        "'torch.use_deterministic_algorithms(True)'. This line, or its derivative, uses atomics.",
+        position,
+        "Run it on the CPU, or pass warn_only=True.",
+    )
+    if not torch.is_deterministic_algorithms_warn_only_enabled():
+        raise RuntimeError(message)
+    warnings.warn(message, stacklevel=2)

@@ -1,0 +1,106 @@
+"""Derivatives without autograd: launches whose active arguments come with their shadows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from refluent.compiler.errors import LaunchError
+from refluent.compiler.ir import Array
+from refluent.simt import bridge
+from refluent.simt.call import Call
+from refluent.simt.differentiation import Differentiation
+from refluent.simt.executable import Tensors
+from refluent.simt.geometry import Request
+from refluent.simt.launching import refuse_overlap
+from refluent.simt.overlap import repeats_elements, same_view, share_elements
+from refluent.simt.planner import Planner
+
+
+@dataclass(frozen=True, eq=False)
+class Duplicated:
+    """An argument with its shadow, of the same shape: a cotangent for `vjp`, a tangent for `jvp`.
+
+    >>> kernel.vjp.forall(n)(Duplicated(x, dx), Duplicated(y, dy))  # Adds to dx, consumes dy.
+    """
+
+    value: Any
+    shadow: Any
+
+
+def vjp(planner: Planner, request: Request, leaves: list[Any]) -> None:
+    """Shadows of what the kernel read are added to; those of what it overwrote are consumed."""
+    with torch.no_grad():
+        launch, inputs, notes, shadows = _run(planner, request, leaves)
+        outputs = launch.call.plan.outputs
+        cotangents = {array: shadows[array] for array in outputs if array in shadows}
+        for array, gradient in launch.derive(inputs, notes, cotangents, ()).items():
+            if array in outputs:
+                shadows[array].copy_(gradient)
+            else:
+                shadows[array].add_(gradient)
+
+
+def jvp(planner: Planner, request: Request, leaves: list[Any]) -> None:
+    """Shadows of what the kernel wrote become its tangents."""
+    with torch.no_grad():
+        launch, inputs, notes, shadows = _run(planner, request, leaves)
+        for array, tangent in launch.derive(inputs, notes, None, (shadows,)).items():
+            if array in shadows:
+                shadows[array].copy_(tangent)
+
+
+def split(leaves: list[Any]) -> tuple[list[Any], dict[int, torch.Tensor]]:
+    """The arguments' values, and their shadows by place."""
+    shadows = {place: x.shadow for place, x in enumerate(leaves) if isinstance(x, Duplicated)}
+    for place, shadow in shadows.items():
+        pair = leaves[place].value, shadow
+        if not all(isinstance(x, torch.Tensor) and x.is_floating_point() for x in pair):
+            raise LaunchError(
+                "Duplicated takes two arrays of floats.",
+                remedy="Pass integers plainly, and a differentiable number as a 0-d tensor.",
+            )
+        if len({(x.shape, x.device) for x in pair}) > 1:
+            found = " and ".join(f"{tuple(x.shape)} on {x.device}" for x in pair)
+            raise LaunchError(
+                f"A shadow must have its value's shape and device, but Duplicated got {found}.",
+                remedy="torch.zeros_like(value) makes one.",
+            )
+    return [x.value if isinstance(x, Duplicated) else x for x in leaves], shadows
+
+
+def _run(
+    planner: Planner, request: Request, leaves: list[Any]
+) -> tuple[Differentiation, Tensors, Tensors, Tensors]:
+    """Runs the kernel. Gives the inputs as they were, its notes, and the shadows by array."""
+    values, by_place = split(leaves)
+    plan = planner.plan(request, values)
+    refuse_overlap(plan)
+    for twin, place in plan.same:
+        if twin in by_place and not same_view(
+            by_place.setdefault(place, by_place[twin]), by_place[twin]
+        ):
+            raise LaunchError("A tensor that is passed twice and written must have one shadow.")
+    shadows: dict[Array, torch.Tensor] = {x: by_place[k] for k, x in plan.arrays if k in by_place}
+    tensors = {array: values[place] for place, array in plan.arrays}
+    _require_separate(shadows, tensors)
+    launch = Differentiation(Call(plan, values), tuple(shadows))
+    launch.require_sound()
+    written = [tensors[array] for _, array in plan.written]
+    inputs = {
+        x: tensors[x].clone() if x in plan.translation.writes else tensors[x]
+        for x in launch.needed_inputs
+    }
+    bridge.prepare_to_overwrite([*written, *shadows.values()])
+    return launch, inputs, launch.record(tensors), shadows
+
+
+def _require_separate(shadows: Tensors, tensors: Tensors) -> None:
+    for array, shadow in shadows.items():
+        if repeats_elements(shadow) or any(share_elements(shadow, x) for x in tensors.values()):
+            raise LaunchError(
+                f"The shadow of `{array.name}` shares memory with an argument, or with itself.",
+                remedy="Give it its own, as torch.zeros_like(value) does.",
+            )

@@ -1,0 +1,163 @@
+"""The shape of a launch: what the user asked for, and the blocks and threads that it comes to."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+from refluent.backends.base import Dim3, Limits
+from refluent.compiler.analysis.intervals import Interval
+from refluent.compiler.errors import LaunchError
+from refluent.compiler.ir import BLOCK, BLOCK_SIZE, GRID_SIZE, SHARED_BYTES, THREAD, Value
+
+# Sizes and counts up to this get 32-bit arithmetic, with room for small sums.
+MODEST = 2**30
+HUGE = 2**62
+
+_THREADS = 256
+_DEFAULT_BLOCKS = {1: (_THREADS, 1, 1), 2: (16, 16, 1), 3: (8, 8, 4)}
+_MOST_THREADS = 1024
+
+
+class Request(NamedTuple):
+    """`kernel[blocks, threads]`, or with `forall` the count of threads in place of `blocks`."""
+
+    blocks: tuple[int, ...]
+    threads: tuple[int, ...]
+    shared_bytes: int
+    forall: bool
+
+    @classmethod
+    def checked(cls, blocks: Any, threads: Any, shared_bytes: Any, forall: bool) -> Request:
+        return cls(
+            _sizes(blocks, "number of threads" if forall else "number of blocks"),
+            _sizes(threads, "number of threads in a block"),
+            _sizes(shared_bytes, "size of dynamic shared memory", most=1)[0],
+            forall,
+        )
+
+
+class ShapeClass(NamedTuple):
+    """As much of a launch's shape as the code is specialised on.
+
+    A block size that is a power of two is compiled in; any other is `None`. `axes` says which of
+    the kernel's axes are the launch's x, y and z, if it must run an exact number of threads.
+    """
+
+    block: tuple[int | None, ...]
+    most_blocks: tuple[int, ...]
+    axes: tuple[int, ...] | None = None
+    rank: int = 0
+
+    def bounds(self) -> dict[Value, Interval]:
+        bounds: dict[Value, Interval] = {SHARED_BYTES: (0, MODEST)}
+        for axis, (size, blocks) in enumerate(zip(self.block, self.most_blocks, strict=True)):
+            bounds[BLOCK_SIZE[axis]] = size or 1, size or _MOST_THREADS
+            bounds[THREAD[axis]] = 0, (size or _MOST_THREADS) - 1
+            bounds[GRID_SIZE[axis]], bounds[BLOCK[axis]] = (1, blocks), (0, blocks - 1)
+        return bounds
+
+
+# What `compile` assumes: blocks of any shape, in a grid of modest size.
+ANY_LAUNCH = ShapeClass((None, None, None), (MODEST // _MOST_THREADS,) * 3)
+
+
+class Geometry(NamedTuple):
+    grid: Dim3
+    block: Dim3
+    shared_bytes: int
+    counts: tuple[int, ...] = ()  # The exact numbers of threads, along `axes`.
+    axes: tuple[int, ...] | None = None
+
+    @property
+    def blocks(self) -> int:
+        return math.prod(self.grid)
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self.block)
+
+    def classify(self) -> ShapeClass:
+        block = tuple(size if size.bit_count() == 1 else None for size in self.block)
+        most = []
+        for axis, (size, blocks) in enumerate(zip(block, self.grid, strict=True)):
+            modest = MODEST // (size or _MOST_THREADS)
+            is_unused = axis >= max(1, len(self.counts)) and blocks == 1
+            most.append(1 if is_unused else modest if blocks <= modest else HUGE // _MOST_THREADS)
+        return ShapeClass(block, tuple(most), self.axes, len(self.counts))
+
+    def bounds(self) -> dict[Value, Interval]:
+        """Those of the builtins in this very launch."""
+        exact = ShapeClass(self.block, self.grid).bounds()
+        sizes = zip((*GRID_SIZE, SHARED_BYTES), (*self.grid, self.shared_bytes), strict=True)
+        return exact | {builtin: (size, size) for builtin, size in sizes}
+
+    def exceeds(self, limits: Limits) -> bool:
+        return any(map(operator.gt, self.grid, limits.grid))
+
+
+def resolve(request: Request, memory_order: tuple[int, ...] | None, limits: Limits) -> Geometry:
+    """`memory_order` is given for a kernel that ignores its blocks, so that any layout will do."""
+    counts, shared_bytes = request.blocks, request.shared_bytes
+    if not request.forall:
+        grid = _padded(counts)
+        geometry = Geometry(grid, _block(request.threads, limits), shared_bytes)
+        if geometry.exceeds(limits):
+            raise LaunchError(
+                f"A grid of {grid} blocks is beyond the device's limit of {limits.grid}.",
+                remedy="Use larger blocks, loop over the grid in the kernel, or use forall.",
+            )
+        return geometry
+    axes = memory_order and (*(x for x in memory_order if x < len(counts)), *range(len(counts), 3))
+    if axes:
+        counts = tuple(counts[axis] for axis in axes[: len(counts)])
+    if any(request.threads):
+        block = _block(request.threads, limits)
+    else:
+        block = _block_along_memory(counts) if axes else _DEFAULT_BLOCKS[len(counts)]
+    grid = _padded(tuple(-(-count // size) for count, size in zip(counts, block, strict=False)))
+    if axes:
+        block = _padded(block[: len(counts)])
+    return Geometry(grid, block, shared_bytes, counts if axes else (), axes)
+
+
+def _block_along_memory(counts: tuple[int, ...]) -> Dim3:
+    """As wide as the rows allow. There are few choices, because each is compiled separately."""
+    if len(counts) == 1:
+        return _DEFAULT_BLOCKS[1]
+    width = 8 if counts[0] <= 8 else 128 if counts[0] % 128 == 0 or counts[0] > 1024 else 32
+    rest = _THREADS // width
+    return (width, 1, rest) if len(counts) == 3 and counts[1] < rest else (width, rest, 1)
+
+
+def _block(threads: tuple[int, ...], limits: Limits) -> Dim3:
+    block = _padded(threads)
+    if not 0 < math.prod(block) <= limits.threads or any(map(operator.gt, block, limits.block)):
+        raise LaunchError(
+            f"A block of {block} threads is not possible: the device takes 1 to {limits.threads} "
+            f"in all, and at most {limits.block} along the axes.",
+            remedy="The order is kernel[blocks, threads]. kernel.forall(n) chooses both for you.",
+        )
+    return block
+
+
+def _sizes(given: Any, what: str, most: int = 3) -> tuple[int, ...]:
+    if type(given) is int and 0 <= given <= MODEST:
+        return (given,)
+    try:
+        sizes = tuple(map(operator.index, given if isinstance(given, tuple | list) else (given,)))
+    except TypeError:
+        sizes = ()
+    if not 1 <= len(sizes) <= most or not 0 <= min(sizes) <= max(sizes) < HUGE // _MOST_THREADS:
+        shape = f", or up to {most} of them" if most > 1 else ""
+        raise LaunchError(
+            f"The {what} must be an integer that is not negative{shape}, not {given!r}.",
+            remedy="To round a quotient up, write (n + threads - 1) // threads.",
+        )
+    return sizes
+
+
+def _padded(sizes: tuple[int, ...]) -> Dim3:
+    x, y, z = (*sizes, 1, 1)[:3]
+    return x, y, z

@@ -1,0 +1,154 @@
+"""`jit`, and the kernel that it makes."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, overload
+
+import torch
+
+from refluent.compiler.errors import LaunchError
+from refluent.compiler.frontend import DeviceFunction
+from refluent.simt import explicit, inspection, signature
+from refluent.simt.geometry import Request
+from refluent.simt.launching import launch
+from refluent.simt.planner import Planner
+
+# Numba's options that change nothing here: calls are always inlined, and code is always cached.
+_WITHOUT_EFFECT = frozenset(
+    {"device", "inline", "forceinline", "fastmath", "cache", "opt", "lineinfo", "max_registers"}
+    | {"launch_bounds", "lto"}
+)
+
+Run = Callable[[Planner, Request, list[Any]], None]
+
+
+class Launchable:
+    """Something to launch as `it[blocks, threads](...)` or `it.forall(n)(...)`."""
+
+    def __init__(self, kernel: Kernel, run: Run) -> None:
+        self._kernel = kernel
+        self._run = run
+
+    def __getitem__(self, configuration: Any) -> Launch:
+        """`[blocks, threads]`, then optionally a stream and the bytes of dynamic shared memory."""
+        if not isinstance(configuration, tuple) or not 2 <= len(configuration) <= 4:
+            raise LaunchError(
+                f"A launch is configured as kernel[blocks, threads], not with {configuration!r}.",
+                remedy="kernel.forall(n) chooses both, for n threads.",
+            )
+        blocks, threads, stream, shared_bytes = (*configuration, 0, 0)[:4]
+        request = Request.checked(blocks, threads, shared_bytes, forall=False)
+        return Launch(self._kernel, self._run, request, stream)
+
+    def forall(self, count: Any, tpb: Any = 0, stream: Any = 0, sharedmem: int = 0) -> Launch:
+        """A thread for each of `count` elements, or for each element of a shape of up to 3 axes.
+
+        A kernel that asks only for `grid` gets exactly these threads. One that looks at its block
+        or at `gridsize` gets whole blocks, of `tpb` threads if given, and needs its usual guard.
+        """
+        request = Request.checked(count, tpb, sharedmem, forall=True)
+        return Launch(self._kernel, self._run, request, stream)
+
+
+@dataclass(slots=True)
+class Launch:
+    """A kernel with the shape of its launch. Call it with the kernel's arguments."""
+
+    kernel: Kernel
+    run: Run
+    request: Request
+    stream: Any
+
+    def __call__(self, *arguments: Any, **named: Any) -> None:
+        leaves = self.kernel.leaves(arguments, named)
+        if not self.stream:
+            return self.run(self.kernel.planner, self.request, leaves)
+        with torch.cuda.stream(self.stream):
+            return self.run(self.kernel.planner, self.request, leaves)
+
+
+class Kernel(DeviceFunction, Launchable):
+    """A function that `jit` compiles. Launch it, or call it from another one."""
+
+    def __init__(self, function: Callable[..., Any], *, boundscheck: bool, debug: bool) -> None:
+        DeviceFunction.__init__(self, function)
+        Launchable.__init__(self, self, launch)
+        self.planner = Planner(self, boundscheck=boundscheck, debug=debug)
+        self.vjp = Launchable(self, explicit.vjp)
+        self.jvp = Launchable(self, explicit.jvp)
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        name = self.py_func.__name__
+        raise LaunchError(
+            f"{name} can be called only from a kernel. From Python it must be launched.",
+            remedy=f"Write {name}.forall(n)(...) or {name}[blocks, threads](...). "
+            f"{name}.py_func is the plain function.",
+        )
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.py_func.__qualname__}>"
+
+    def __reduce__(self) -> str:
+        """Pickled by name, as a function is."""
+        return self.py_func.__qualname__
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Kernel:
+        return self
+
+    def compile(
+        self, *arguments: Any, target: str = "cpu", mode: str = "primal"
+    ) -> inspection.CompiledKernel:
+        """Compiles without launching, and with no need for the hardware.
+
+        Tensors stand for their types. `target` is "cpu", or an architecture such as "sm_90" or
+        "gfx942". `mode` is "primal", "vjp" or "jvp", and `Duplicated` marks the active arguments.
+
+        >>> print(kernel.compile(Duplicated(x, x), Duplicated(y, y), mode="vjp").source)
+        """
+        return inspection.compile_kernel(self.planner, self.leaves(arguments, {}), target, mode)
+
+    def leaves(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> list[Any]:
+        """The arguments in the parameters' order, with defaults filled in and tuples flattened."""
+        if named or len(arguments) != self.py_func.__code__.co_argcount:
+            parameters = inspect.signature(self.py_func)
+            try:
+                bound = parameters.bind(*arguments, **named)
+            except TypeError as error:
+                reason = f"Kernel {self.py_func.__name__}{parameters} was called wrongly: {error}."
+                raise LaunchError(reason, self.position) from None
+            bound.apply_defaults()
+            arguments = tuple(bound.arguments.values())
+        return signature.leaves(arguments)
+
+
+@overload
+def jit(function: Callable[..., Any], /, **options: Any) -> Kernel: ...
+@overload
+def jit(function: Any = None, /, **options: Any) -> Callable[[Callable[..., Any]], Kernel]: ...
+def jit(
+    function: Any = None, /, *, boundscheck: bool = True, debug: bool = False, **options: Any
+) -> Any:
+    """Makes a kernel, or a function for kernels to call, from Python in Numba's CUDA dialect.
+
+    `boundscheck=False` drops the checks on indices. `debug=True` runs launches in the interpreter,
+    which reports races, reads of what was never set, and mismatched barriers. A signature and
+    Numba's other options are accepted and not needed: types come from the arguments.
+
+    >>> @simt.jit
+    ... def square(x, y):
+    ...     i = simt.grid(1)
+    ...     if i < x.size:
+    ...         y[i] = x[i] ** 2
+    >>> square.forall(len(x))(x, y)
+    """
+    if unknown := sorted(options.keys() - _WITHOUT_EFFECT):
+        raise TypeError(f"jit has no option {unknown[0]!r}. Its own are boundscheck and debug.")
+
+    def decorate(function: Callable[..., Any]) -> Kernel:
+        return Kernel(function, boundscheck=boundscheck is not False, debug=bool(debug))
+
+    is_signature = function is None or isinstance(function, str | list | tuple)
+    return decorate if is_signature or hasattr(function, "return_type") else decorate(function)

@@ -1,0 +1,86 @@
+"""From a call's arguments to a launch: finding its plan quickly, and choosing its way."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from refluent import _torch_private
+from refluent.compiler.errors import DerivativeError
+from refluent.compiler.ir import Array
+from refluent.simt import bridge
+from refluent.simt.call import Call
+from refluent.simt.differentiation import Differentiation
+from refluent.simt.geometry import Request
+from refluent.simt.plan import Plan
+from refluent.simt.planner import Planner
+
+
+def launch(planner: Planner, request: Request, leaves: Sequence[Any]) -> None:
+    """`leaves` are the arguments with tuples flattened, and every array a tensor."""
+    transformed = _torch_private.transforming()
+    plan = planner.plan(request, leaves, dense=transformed)
+    if plan.translation.half_sums:
+        return _launch_summing_in_float32(planner, request, leaves, plan)
+    tensors = {array: leaves[place] for place, array in plan.arrays}
+    active = _active(plan, leaves, transformed)
+    if not active and not transformed:
+        return bridge.launch_plain(Call(plan, leaves), tensors)
+    if active and torch.is_grad_enabled():
+        bridge.require_writable(plan, tensors)
+    refuse_overlap(plan)
+    if not transformed and bridge.can_work_in_place(plan, tensors):
+        return bridge.launch_in_place(Differentiation(Call(plan, leaves), active), tensors)
+    plan = planner.plan(request, leaves, dense=True)
+    tensors = {array: leaves[place] for place, array in plan.arrays}
+    differentiation = Differentiation(Call(plan, leaves), _active(plan, leaves, transformed))
+    return bridge.launch_through_copies(differentiation, tensors)
+
+
+def refuse_overlap(plan: Plan) -> None:
+    for _, array in plan.written:
+        if array.aliased:
+            raise DerivativeError(
+                f"Cannot differentiate kernel {plan.translation.function.name}: it writes "
+                f"`{array.name}`, which partly overlaps another argument.",
+                plan.translation.writes[array],
+                "Pass a clone of one of them, or the very same view for both.",
+            )
+
+
+def _active(plan: Plan, leaves: Sequence[Any], transformed: bool) -> tuple[Array, ...]:
+    """The arrays that something is being differentiated in."""
+    if not plan.outputs or not (transformed or torch.is_grad_enabled()):
+        return ()
+    tracked = _torch_private.is_differentiated if transformed else _requires_grad
+    for twin, place in plan.same:
+        a, b = leaves[twin], leaves[place]
+        if (tracked(a) or tracked(b)) and _torch_private.root(a) is not _torch_private.root(b):
+            array = plan.translation.parameters.arrays[place]
+            raise DerivativeError(
+                f"Cannot differentiate kernel {plan.translation.function.name}: it writes "
+                f"`{array.name}`, whose memory is also passed as a tensor with another history.",
+                plan.translation.writes[array],
+                "Pass a clone in place of the detached one.",
+            )
+    return tuple([array for place, array in plan.arrays if tracked(leaves[place])])
+
+
+def _requires_grad(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad
+
+
+def _launch_summing_in_float32(
+    planner: Planner, request: Request, leaves: Sequence[Any], plan: Plan
+) -> None:
+    """Atomics on a half-precision tensor work on a float32 copy, which is rounded once."""
+    places = [place for place, array in plan.arrays if array in plan.translation.half_sums]
+    widened = list(leaves)
+    for place in places:
+        widened[place] = leaves[place].float()
+    for twin, place in plan.same:
+        widened[twin] = widened[place]
+    launch(planner, request, widened)
+    bridge.copy_back([leaves[place] for place in places], [widened[place] for place in places])

@@ -1,0 +1,161 @@
+"""A launch, and each of its derivatives, as a pure function that every PyTorch transform can take.
+
+All of them are the form `c · Dᵏf(x)[v₁, ..., vₖ]` with one place left open (see `Family`). So the
+derivative of one member, in any argument and either mode, is made of other members.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from refluent import _torch_private
+from refluent.compiler.ir import Array
+from refluent.simt.differentiation import Differentiation
+from refluent.simt.executable import Tensors
+
+
+class Form(NamedTuple):
+    """A member's arguments. With no cotangents and no directions, it is the kernel itself."""
+
+    inputs: Tensors
+    notes: Tensors
+    cotangents: Tensors | None = None
+    directions: tuple[Tensors, ...] = ()
+
+    def groups(self) -> list[Tensors]:
+        return [self.inputs, self.notes, self.cotangents or {}, *self.directions]
+
+    def flat(self) -> list[torch.Tensor]:
+        return [tensor for group in self.groups() for tensor in group.values()]
+
+    def holding(self, tensors: Sequence[Any]) -> Form:
+        """The same keys with other tensors, in the order of `flat`."""
+        remaining = iter(tensors)
+        x, notes, c, *vs = ({key: next(remaining) for key in group} for group in self.groups())
+        return Form(x, notes, None if self.cotangents is None else c, tuple(vs))
+
+    @property
+    def is_kernel(self) -> bool:
+        return self.cotangents is None and not self.directions
+
+
+def evaluate(launch: Differentiation, form: Form) -> Tensors:
+    """The written arrays, or their tangents, or the active arrays' gradients."""
+    if not (form.is_kernel or torch.is_grad_enabled() or _torch_private.transforming()):
+        return launch.derive(*form)
+    tensors = form.flat()
+    member = _Signature(launch, form.holding([None] * len(tensors)))
+    return dict(zip(member.results, _Member.apply(member, *tensors), strict=False))
+
+
+class _Signature:
+    """What a member is, apart from its tensors."""
+
+    def __init__(self, launch: Differentiation, keys: Form) -> None:
+        plan = launch.call.plan
+        self.launch = launch
+        self.keys = keys
+        self.results: Sequence[Array] = plan.outputs if keys.cotangents is None else launch.active
+        if keys.is_kernel:
+            self.results = [array for _, array in plan.written]
+        self.notes: list[Array] = []  # The kernel gives these after its results.
+
+
+class _Member(torch.autograd.Function):
+    @staticmethod
+    def forward(member: _Signature, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        form = member.keys.holding(tensors)
+        if not form.is_kernel:
+            results = member.launch.derive(*form)
+            given = set(map(id, tensors))  # Autograd will not save an input that is also a result.
+            return tuple(x.clone() if id(x) in given else x for x in results.values())
+        dense = {
+            array: tensor.clone(memory_format=torch.contiguous_format)
+            if array in member.results
+            else tensor.contiguous()
+            for array, tensor in form.inputs.items()
+        }
+        notes = member.launch.record(dense)
+        member.notes = list(notes)
+        return (*(dense[array] for array in member.results), *notes.values())
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
+        member, *tensors = inputs
+        form, notes = member.keys.holding(tensors), output[len(member.results) :]
+        if form.is_kernel:
+            loaded = member.launch.call.plan.translation.loaded
+            kept = {array: tensor for array, tensor in form.inputs.items() if array in loaded}
+            form = Form(kept, dict(zip(member.notes, notes, strict=True)))
+        ctx.member, ctx.keys = member, form.holding([None] * len(form.flat()))
+        ctx.mark_non_differentiable(*notes, *(x for x in output if not x.is_floating_point()))
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*form.flat())
+        ctx.save_for_forward(*form.flat())
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        member, form = ctx.member, ctx.keys.holding(ctx.saved_tensors)
+        given = _present(dict(zip(member.results, incoming, strict=False)))
+        wanted = member.keys.holding(ctx.needs_input_grad[1:])
+        # With the open place filled, the gradient in any other is the form with that one open.
+        if form.cotangents is None:
+            full = form._replace(cotangents=given)
+        else:
+            full = form._replace(directions=(*form.directions, given))
+        others = [
+            (*full.directions[:k], *full.directions[k + 1 :]) for k in range(len(form.directions))
+        ]
+        opened = [full, None, full._replace(cotangents=None)]
+        opened += [full._replace(directions=rest) for rest in others]
+        gradients: list[torch.Tensor | None] = []
+        for group, open_form in zip(wanted.groups(), opened, strict=True):
+            found = evaluate(member.launch, open_form) if open_form and any(group.values()) else {}
+            gradients += [found.get(array) if needed else None for array, needed in group.items()]
+        return (None, *gradients)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        member, form = ctx.member, ctx.keys.holding(ctx.saved_tensors)
+        x, _notes, c, *vs = map(_present, member.keys.holding(tangents).groups())
+        terms = [form._replace(directions=(*form.directions, x))] if x else []
+        terms += [form._replace(cotangents=c)] if c else []
+        for k, v in enumerate(vs):
+            if v:
+                terms.append(
+                    form._replace(directions=(*form.directions[:k], v, *form.directions[k + 1 :]))
+                )
+        found = [evaluate(member.launch, term) for term in terms]
+        sums = [[term[array] for term in found if array in term] for array in member.results]
+        return (*(sum(x[1:], x[0]) if x else None for x in sums), *[None] * len(member.notes))
+
+    @staticmethod
+    def vmap(
+        info: Any, axes: tuple[int | None, ...], member: _Signature, *tensors: torch.Tensor
+    ) -> tuple[tuple[torch.Tensor, ...], int]:
+        """One launch for each sample."""
+        if not info.batch_size:
+            raise ValueError("A kernel cannot be mapped over an empty batch.")
+        pairs = list(zip(tensors, axes[1:], strict=True))
+        samples = [
+            _Member.apply(member, *(x if axis is None else x.select(axis, k) for x, axis in pairs))
+            for k in range(info.batch_size)
+        ]
+        return tuple(_stack(results) for results in zip(*samples, strict=True)), 0
+
+
+def _present(tensors: dict[Array, Any]) -> Tensors:
+    return {array: tensor for array, tensor in tensors.items() if tensor is not None}
+
+
+def _stack(results: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Journals can differ in length, and are padded to the longest."""
+    if len({result.shape for result in results}) > 1:
+        longest = max(result.shape[1] for result in results)
+        results = [
+            torch.nn.functional.pad(x, (0, 0, 0, 0, 0, longest - x.shape[1])) for x in results
+        ]
+    return torch.stack(list(results))

@@ -1,0 +1,88 @@
+"""Everything about a launch that follows from its arguments' types and sizes, worked out once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from refluent import backends
+from refluent.backends.base import Device, Limits
+from refluent.compiler.errors import LaunchError
+from refluent.compiler.ir import Array, Value
+from refluent.simt import signature
+from refluent.simt.geometry import Request, resolve
+from refluent.simt.overlap import repeats_elements
+from refluent.simt.variants import Translation
+
+_META_LIMITS = Limits(1024, (1024, 1024, 64), (2**31 - 1, 65535, 65535), 2**16, 1)
+
+
+class Plan:
+    """`arrays`, `numbers` and `written` pair each of the kernel's parameters with its leaf's place."""
+
+    def __init__(
+        self,
+        translation: Translation,
+        kinds: list[signature.Kind],
+        request: Request,
+        leaves: Sequence[Any],
+        device: torch.device,
+    ) -> None:
+        self.translation = translation
+        self.kinds = kinds
+        self.device = device
+        self.backend: Device | None = None if device.type == "meta" else backends.device_for(device)
+        limits = self.backend.limits if self.backend else _META_LIMITS
+        self.geometry = resolve(request, translation.memory_order, limits)
+        self.any_grid = self.geometry.exceeds(limits)
+        self.variant = translation.variant(self.geometry.classify())
+
+        self.arrays = list(translation.parameters.arrays.items())
+        self.numbers = list(translation.parameters.numbers.items())
+        self.written = [(place, x) for place, x in self.arrays if x in translation.writes]
+        self.outputs = [array for _, array in self.written if array.dtype.is_float]
+        self.same = [(k, x.leaf) for k, x in enumerate(kinds) if isinstance(x, signature.SameAs)]
+        self.shapes = {array: leaves[place].shape for place, array in self.arrays}
+        self._sizes = dict(zip(self.variant.counts, self.geometry.counts, strict=True))
+        self._byte_spans = {}
+        for place, array in self.arrays:
+            tensor = leaves[place]
+            self._sizes.update(zip(array.shape, tensor.shape, strict=True))
+            self._sizes.update(zip(array.strides or (), tensor.stride(), strict=False))
+            span = signature.extent(tensor.shape, tensor.stride())
+            self._byte_spans[place] = span * tensor.element_size()
+        for place, array in self.written:
+            self._require_writable(array, leaves[place])
+        # Each written tensor against each other one, once.
+        self.pairs = [
+            (a, b)
+            for a, _ in self.written
+            for b, other in self.arrays
+            if b < a or other not in translation.writes
+        ]
+
+    def scalars(self, leaves: Sequence[Any]) -> dict[Value, Any]:
+        scalars = self._sizes.copy()
+        for place, value in self.numbers:
+            scalars[value] = leaves[place]
+        return scalars
+
+    def suspects(self, leaves: Sequence[Any]) -> list[tuple[int, int]]:
+        """The pairs of tensors, one of them written, whose stretches of memory meet."""
+        spans = self._byte_spans
+        return [
+            (a, b)
+            for a, b in self.pairs
+            if -spans[a] < leaves[a].data_ptr() - leaves[b].data_ptr() < spans[b]
+        ]
+
+    def _require_writable(self, array: Array, tensor: torch.Tensor) -> None:
+        if repeats_elements(tensor):
+            raise LaunchError(
+                f"Kernel {self.translation.function.name} writes `{array.name}`, in which several "
+                "indices lead to one element, as they do after expand().",
+                self.translation.writes[array],
+                "Pass tensor.clone() or tensor.contiguous().",
+            )

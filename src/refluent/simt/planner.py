@@ -1,0 +1,123 @@
+"""Remembers a kernel's translations and plans, and notices arguments that share memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from refluent import _torch_private
+from refluent.compiler import frontend
+from refluent.compiler.errors import LaunchError
+from refluent.simt import signature
+from refluent.simt.geometry import MODEST, Request
+from refluent.simt.overlap import same_view, share_elements
+from refluent.simt.plan import Plan
+from refluent.simt.signature import ArrayKind, Kind, SameAs, TupleKind
+from refluent.simt.variants import Translation
+
+_MOST_PLANS = 4096
+
+
+class Planner:
+    def __init__(self, source: frontend.DeviceFunction, *, boundscheck: bool, debug: bool) -> None:
+        self.source = source
+        self.boundscheck = boundscheck
+        self.debug = debug
+        self._translations: dict[tuple[Kind, ...], Translation] = {}
+        self._plans: dict[tuple[Any, ...], Plan] = {}
+
+    def plan(self, request: Request, leaves: Sequence[Any], *, dense: bool = False) -> Plan:
+        """With `dense`, for contiguous copies of the tensors, which may be a transform's."""
+        try:
+            key = (request, dense, *map(_fingerprint, leaves))
+            plan = self._plans.get(key)
+        except (TypeError, RuntimeError):  # Not hashable, or has no strides: `kind_of` will say.
+            key = plan = None
+        if plan is None or plan.translation.bindings.changed():
+            plan = self._new_plan(key, request, leaves, self.kinds(leaves, dense))
+        memory = [_torch_private.unwrapped(x) for x in leaves] if dense else leaves
+        suspects = plan.pairs if dense else plan.suspects(leaves)
+        if not suspects or plan.backend is None:
+            return plan
+        kinds = _with_aliases(plan.kinds, memory, suspects)
+        if kinds == plan.kinds:
+            return plan
+        key = key and (*key, *kinds)
+        known = self._plans.get(key)
+        if known is None or known.translation.bindings.changed():
+            return self._new_plan(key, request, leaves, kinds)
+        return known
+
+    def kinds(self, leaves: Sequence[Any], dense: bool) -> list[Kind]:
+        return [signature.kind_of(x, self._name(k, leaves), dense) for k, x in enumerate(leaves)]
+
+    def translation(self, kinds: Sequence[Kind], leaves: Sequence[Any]) -> Translation:
+        known = self._translations.get(tuple(kinds))
+        if known is None or known.bindings.changed():
+            names = [self._name(place, leaves) for place in range(len(leaves))]
+            known = self._translations[tuple(kinds)] = Translation(
+                self.source, kinds, names, boundscheck=self.boundscheck, debug=self.debug
+            )
+        return known
+
+    def _new_plan(
+        self, key: Any, request: Request, leaves: Sequence[Any], kinds: list[Kind]
+    ) -> Plan:
+        plan = Plan(self.translation(kinds, leaves), kinds, request, leaves, self._device(leaves))
+        if key is not None:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            self._plans[key] = plan
+        return plan
+
+    def _device(self, leaves: Sequence[Any]) -> torch.device:
+        devices = {x.device: k for k, x in enumerate(leaves) if isinstance(x, torch.Tensor)}
+        if len(devices) > 1:
+            found = " and ".join(f"`{self._name(k, leaves)}` on {x}" for x, k in devices.items())
+            raise LaunchError(
+                f"Kernel {self.source.py_func.__name__} needs all its tensors on one device, and "
+                f"got {found}.",
+                self.source.position,
+                "Move them with tensor.to(device). torch.empty_like(x) makes an output beside x.",
+            )
+        return next(iter(devices), torch.get_default_device())
+
+    def _name(self, place: int, leaves: Sequence[Any]) -> str:
+        """Of the parameter that a leaf belongs to."""
+        argument, inside = -1, 0
+        for leaf in leaves[: place + 1]:
+            argument, inside = (argument, inside - 1) if inside else (argument + 1, 0)
+            inside += leaf.length if isinstance(leaf, TupleKind) else 0
+        code = self.source.py_func.__code__
+        return code.co_varnames[argument] if argument < code.co_argcount else f"#{argument + 1}"
+
+
+def _fingerprint(leaf: Any) -> Any:
+    """Equal for leaves that can share a plan."""
+    if isinstance(leaf, torch.Tensor):
+        return type(leaf), leaf.dtype, leaf.shape, leaf.stride(), leaf.device, leaf.is_neg()
+    if type(leaf) is float or (type(leaf) is int and 0 <= leaf <= MODEST):
+        return type(leaf).__name__
+    if isinstance(leaf, TupleKind) or signature.is_static(leaf):
+        return (leaf,)
+    return signature.kind_of(leaf, "", dense=False)
+
+
+def _with_aliases(
+    kinds: list[Kind], tensors: Sequence[Any], suspects: Sequence[tuple[int, int]]
+) -> list[Kind]:
+    """Merges identical views that the kernel writes, and marks those that overlap in part."""
+    kinds = list(kinds)
+    meeting = [(a, b) for a, b in suspects if share_elements(tensors[a], tensors[b])]
+    same = [(a, b) for a, b in meeting if same_view(tensors[a], tensors[b])]
+    first = list(range(len(kinds)))
+    for _ in same:  # Enough rounds for the lowest place to reach each of its twins.
+        for a, b in same:
+            first[a] = first[b] = min(first[a], first[b])
+    for place in {first[place] for pair in meeting if pair not in same for place in pair}:
+        kind = kinds[place]
+        assert isinstance(kind, ArrayKind)
+        kinds[place] = kind._replace(aliased=True)
+    return [kind if first[k] == k else SameAs(first[k]) for k, kind in enumerate(kinds)]

@@ -1,0 +1,188 @@
+"""What a kernel is specialised on for each argument, and the IR parameters that stand for it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from refluent import _torch_private
+from refluent.compiler import frontend
+from refluent.compiler.analysis.intervals import Interval
+from refluent.compiler.dtypes import BOOL, F64, I64, U64, DType
+from refluent.compiler.errors import LaunchError
+from refluent.compiler.ir import Array, Const, Value
+from refluent.simt.geometry import HUGE, MODEST
+
+TORCH_DTYPES = {dtype: getattr(torch, dtype.value) for dtype in DType}
+_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+
+
+class ArrayKind(NamedTuple):
+    dtype: DType
+    ndim: int
+    dense: bool
+    unit_stride: bool  # Along the last axis.
+    large: bool
+    aliased: bool = False
+
+
+@dataclass(frozen=True)
+class SameAs:
+    """The very same view as an earlier argument, which the kernel writes through one of them."""
+
+    leaf: int
+
+
+class NumberKind(NamedTuple):
+    dtype: DType
+    bounds: Interval | None = None
+    weak: bool = False
+
+
+@dataclass(frozen=True)
+class StaticKind:
+    value: Hashable
+
+
+class TupleKind(NamedTuple):
+    """Precedes its elements among the leaves."""
+
+    cls: type
+    length: int
+
+
+Kind = ArrayKind | SameAs | NumberKind | StaticKind | TupleKind
+
+
+def leaves(arguments: Sequence[Any]) -> list[Any]:
+    """The arguments, with each tuple replaced by its `TupleKind` and its elements."""
+    found = []
+    for argument in arguments:
+        if isinstance(argument, tuple):
+            cls = type(argument) if hasattr(argument, "_fields") else tuple
+            found += [TupleKind(cls, len(argument)), *leaves(argument)]
+        else:
+            found.append(argument)
+    return found
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The number of elements from a view's first to just past its last."""
+    return 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
+
+
+def kind_of(leaf: Any, name: str, dense: bool) -> Kind:
+    """With `dense`, the kind that a tensor's contiguous copy would have."""
+    if isinstance(leaf, TupleKind):
+        return leaf
+    if isinstance(leaf, torch.Tensor):
+        return _array_kind(leaf, name, dense)
+    if isinstance(leaf, bool | np.bool_):
+        return NumberKind(BOOL)
+    if isinstance(leaf, np.floating) and leaf.itemsize <= 8:
+        return NumberKind(DType(leaf.dtype.name).computed)
+    if isinstance(leaf, float):
+        return NumberKind(F64, weak=True)
+    if isinstance(leaf, np.uint64) or (isinstance(leaf, int) and 2**63 <= leaf < 2**64):
+        return NumberKind(U64)
+    if isinstance(leaf, int | np.integer) and -(2**63) <= leaf < 2**63:
+        return NumberKind(I64, (0, MODEST) if 0 <= leaf <= MODEST else None)
+    if is_static(leaf):
+        return StaticKind(leaf)
+    raise LaunchError(
+        f"Argument `{name}` is {_describe(leaf)}, which a kernel cannot take.",
+        remedy="Pass tensors, arrays, 64-bit numbers, tuples of these, None, dtypes or functions.",
+    )
+
+
+def is_static(leaf: Any) -> bool:
+    function = callable(leaf) and not isinstance(leaf, torch.nn.Module)
+    constant = leaf is None or isinstance(leaf, str | torch.dtype | np.dtype)
+    return constant or (function and isinstance(leaf, Hashable))
+
+
+def _describe(leaf: Any) -> str:
+    return "an integer beyond 64 bits" if isinstance(leaf, int) else f"a {type(leaf).__name__}"
+
+
+def _array_kind(tensor: torch.Tensor, name: str, dense: bool) -> ArrayKind:
+    if tensor.dtype not in _DTYPES or tensor.layout != torch.strided or tensor.is_nested:
+        raise LaunchError(
+            f"Argument `{name}` is a {tensor.layout} tensor of {tensor.dtype}, but a kernel takes "
+            "only strided tensors of floats, integers or booleans.",
+            remedy="Use to_dense() on a sparse tensor, and torch.view_as_real() on a complex one.",
+        )
+    if tensor.is_neg() or _torch_private.is_wrapper_subclass(tensor):
+        raise LaunchError(
+            f"Argument `{name}` is a {type(tensor).__name__} whose values are not in its memory.",
+            remedy="Pass a plain tensor: from to_local(), full_tensor() or resolve_neg(), say.",
+        )
+    dense = dense or tensor.is_contiguous()
+    span = 0 if dense else extent(tensor.shape, tensor.stride())
+    large = max(span, math.prod(tensor.shape), *tensor.shape) > MODEST
+    return ArrayKind(
+        _DTYPES[tensor.dtype], tensor.ndim, dense, dense or tensor.stride(-1) == 1, large
+    )
+
+
+@dataclass
+class Parameters:
+    """The IR's side of a signature. `arrays` and `numbers` are keyed by the leaf's place."""
+
+    arrays: dict[int, Array] = field(default_factory=dict)
+    numbers: dict[int, Value] = field(default_factory=dict)
+    bounds: dict[Value, Interval] = field(default_factory=dict)
+    arguments: list[Any] = field(default_factory=list)  # For the front end.
+
+    @classmethod
+    def declare(cls, kinds: Sequence[Kind], names: Sequence[str]) -> Parameters:
+        self = cls()
+        places = iter(range(len(kinds)))
+
+        def argument(place: int) -> Any:
+            match kinds[place]:
+                case TupleKind(tuple_class, length):
+                    elements = [argument(next(places)) for _ in range(length)]
+                    return getattr(tuple_class, "_make", tuple)(elements)
+                case ArrayKind() as kind:
+                    return self.arrays.setdefault(place, self._array(kind, names[place]))
+                case SameAs(leaf):
+                    return self.arrays[leaf]
+                case NumberKind(dtype, bounds, weak):
+                    value = self.numbers[place] = self._value(dtype, bounds)
+                    return frontend.Weak(value) if weak else value
+                case StaticKind(constant):
+                    return frontend.Static(constant)
+
+        self.arguments = [argument(place) for place in places]
+        return self
+
+    def all(self) -> tuple[Array | Value, ...]:
+        arrays = self.arrays.values()
+        sizes = (x for array in arrays for x in (*array.shape, *(array.strides or ())))
+        return (*arrays, *(x for x in sizes if not isinstance(x, Const)), *self.numbers.values())
+
+    def _value(self, dtype: DType, bounds: Interval | None) -> Value:
+        value = Value(dtype)
+        if bounds:
+            self.bounds[value] = bounds
+        return value
+
+    def _array(self, kind: ArrayKind, name: str) -> Array:
+        def sizes(count: int) -> tuple[Value, ...]:
+            return tuple(
+                self._value(I64, (0, HUGE if kind.large else MODEST)) for _ in range(count)
+            )
+
+        strides = None
+        if not kind.dense:
+            strides = (*sizes(kind.ndim - 1), *((Const(I64, 1),) if kind.unit_stride else sizes(1)))
+        shape = sizes(kind.ndim)
+        return Array(
+            name, kind.dtype, shape, strides=strides, aliased=kind.aliased, large=kind.large
+        )

@@ -1,0 +1,112 @@
+"""A kernel's compiled forms: translated for its arguments' kinds, then optimised for a shape."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from refluent.backends.base import Target
+from refluent.compiler import frontend
+from refluent.compiler.analysis.memory import WRITES
+from refluent.compiler.derivatives import Derived, Family, Kind
+from refluent.compiler.dtypes import I64
+from refluent.compiler.errors import DerivativeError, Position
+from refluent.compiler.ir import Array, Function, Space, Value
+from refluent.compiler.passes import optimise
+from refluent.compiler.passes.contract import contract
+from refluent.compiler.passes.dead_code import remove_dead_code
+from refluent.compiler.passes.launches import for_exactly, ignores_blocks, memory_order
+from refluent.simt import signature
+from refluent.simt.executable import Executable
+from refluent.simt.geometry import ShapeClass
+
+
+class Translation:
+    """A kernel's IR for one signature, and what a launch needs to know of it."""
+
+    def __init__(
+        self,
+        source: frontend.DeviceFunction,
+        kinds: Sequence[signature.Kind],
+        names: Sequence[str],
+        *,
+        boundscheck: bool,
+        debug: bool,
+    ) -> None:
+        self.debug = debug
+        self.parameters = parameters = signature.Parameters.declare(kinds, names)
+        self.bindings = frontend.Bindings()
+        body = frontend.translate(
+            source,
+            parameters.arguments,
+            boundscheck=boundscheck,
+            debug=debug,
+            bindings=self.bindings,
+        )
+        self.function = Function(source.py_func.__name__, parameters.all(), body, parameters.bounds)
+        accesses = [op for op in body.walk() if op.array and op.array.space is Space.GLOBAL]
+        self.loaded = {
+            op.array for op in accesses if op.name == "load" or op.attr not in (None, "add")
+        }
+        self.writes: dict[Array, Position] = {}  # The first of each array.
+        for op in accesses:
+            if op.name in WRITES:
+                self.writes.setdefault(op.array, op.position)
+        self.half_sums = {
+            op.array
+            for op in accesses
+            if op.name == "atomic" and op.array.dtype.is_float and op.array.dtype.bits == 16
+        }
+        self.memory_order = memory_order(body) if ignores_blocks(body) else None
+        self._variants: dict[ShapeClass, Variant] = {}
+
+    def variant(self, shape: ShapeClass) -> Variant:
+        return self._variants.get(shape) or self._variants.setdefault(shape, Variant(self, shape))
+
+
+class Variant:
+    """A translation for one class of launch shapes, with its derivatives and its executables."""
+
+    def __init__(self, translation: Translation, shape: ShapeClass) -> None:
+        self.translation = translation
+        self.counts = tuple(Value(I64) for _ in range(shape.rank))
+        function = translation.function
+        if shape.axes:
+            function = for_exactly(function, self.counts, shape.axes)
+        bounds = function.bounds | shape.bounds()
+        for count, blocks, size in zip(self.counts, shape.most_blocks, shape.block, strict=False):
+            bounds[count] = 0, blocks * (size or 1024)
+        self.as_written = replace(function, bounds=bounds)
+        self._families: dict[tuple[Array, ...], Family | DerivativeError] = {}
+        self.tape_lengths: dict[Hashable, dict[Value, int] | None] = {}  # By launch.
+        self._executables: dict[Hashable, Executable] = {}
+
+    @cached_property
+    def function(self) -> Function:
+        return remove_dead_code(contract(optimise(self.as_written)))
+
+    def family(self, active: tuple[Array, ...]) -> Family | DerivativeError:
+        """The derivatives in these arrays, or the refusal to raise once one is needed."""
+        if active not in self._families:
+            try:
+                self._families.setdefault(active, Family(self.function, active))
+            except DerivativeError as refusal:
+                self._families[active] = refusal
+        return self._families[active]
+
+    def executable(self, code: Function | Derived, target: Target, any_grid: bool) -> Executable:
+        key = (id(code), target, any_grid)  # Whatever is passed here lives as long as this does.
+        if key not in self._executables:
+            function, sums = code, []
+            if isinstance(code, Derived):
+                function = code.function
+                sums = [
+                    array
+                    for array, role in code.roles.items()
+                    if role.kind is Kind.COTANGENT and role.of not in self.translation.writes
+                ]
+            assert isinstance(function, Function)
+            made = Executable(function, target, sums=sums, any_grid=any_grid)
+            self._executables.setdefault(key, made)
+        return self._executables[key]

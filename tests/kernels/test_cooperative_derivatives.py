@@ -1,0 +1,200 @@
+import math
+
+import pytest
+import torch
+from support.kernels import check_derivatives, doubles, writing
+
+from refluent import simt
+
+
+def test_a_product_reduced_in_shared_memory(device):
+    @simt.jit
+    def kernel(x, y):
+        part = simt.shared.array(16, simt.float64)
+        t = simt.threadIdx.x
+        part[t] = x[simt.grid(1)]
+        simt.syncthreads()
+        half = simt.blockDim.x // 2
+        while half > 0:
+            if t < half:
+                part[t] *= part[t + half]
+            simt.syncthreads()
+            half //= 2
+        if t == 0:
+            y[simt.blockIdx.x] = part[0]
+
+    x = doubles(48, low=0.5, high=1.5)
+    check_derivatives(writing(kernel[3, 16], 3), lambda x: x.view(3, 16).prod(1), x, device=device)
+
+
+def test_a_scan_in_dynamic_shared_memory_with_swapped_halves(device):
+    @simt.jit
+    def kernel(x, y):
+        memory, t, n = simt.shared.array(0, simt.float64), simt.threadIdx.x, simt.blockDim.x
+        old, new = memory[:n], memory[n:]
+        old[t], step = x[t], 1
+        while step < n:
+            simt.syncthreads()
+            new[t] = old[t] * old[t - step] if t >= step else old[t]
+            old, new, step = new, old, step * 2
+        y[t] = old[t]
+
+    x = doubles(13, low=0.5, high=1.5)
+    check_derivatives(writing(kernel[1, 13, 0, 208]), lambda x: x.cumprod(0), x, device=device)
+
+
+@pytest.mark.parametrize("tile", [3, 8])
+def test_a_tiled_product(device, tile):
+    @simt.jit
+    def kernel(a, b, c):
+        left = simt.shared.array((tile, tile), simt.float64)
+        right = simt.shared.array((tile, tile), simt.float64)
+        x, y = simt.grid(2)
+        tx, ty, total = simt.threadIdx.x, simt.threadIdx.y, 0.0
+        for start in range(0, a.shape[1], tile):
+            left[ty, tx] = 0
+            if y < a.shape[0] and start + tx < a.shape[1]:
+                left[ty, tx] = a[y, start + tx]
+            right[ty, tx] = b[start + ty, x] if x < b.shape[1] and start + ty < len(b) else 0
+            simt.syncthreads()
+            for k in range(tile):
+                total += left[ty, k] * right[k, tx]
+            simt.syncthreads()
+        if y < c.shape[0] and x < c.shape[1]:
+            c[y, x] = math.tanh(total)
+
+    run = writing(kernel[(-(-11 // tile), -(-10 // tile)), (tile, tile)], (10, 11))
+    check_derivatives(
+        run, lambda a, b: (a @ b).tanh(), doubles(10, 19), doubles(19, 11), device=device
+    )
+
+
+def test_a_tile_that_keeps_elements_from_earlier_iterations(device):
+    @simt.jit
+    def kernel(x, y):
+        tile, t = simt.shared.array(4, simt.float64), simt.threadIdx.x
+        for k in range(x.shape[0]):
+            if k == 0 or x[k, t] > 0:
+                tile[t] = x[k, t]
+            simt.syncthreads()
+            y[t] += tile[3 - t] ** 2
+            simt.syncthreads()
+
+    def reference(x):
+        tile, y = x[0], 0
+        for row in x:
+            tile = torch.where(row > 0, row, tile)
+            y = y + tile.flip(0) ** 2
+        return y
+
+    check_derivatives(writing(kernel[1, 4], 4), reference, doubles(6, 4), device=device)
+
+
+def test_a_wavefront_through_global_memory(device):
+    @simt.jit
+    def kernel(cost, table):
+        i = simt.threadIdx.x
+        for diagonal in range(cost.shape[0] + cost.shape[1] - 1):
+            j = diagonal - i
+            if 0 <= j < cost.shape[1]:
+                table[i + 1, j + 1] = cost[i, j] + math.sin(table[i, j + 1]) * table[i + 1, j]
+            simt.syncthreads()
+
+    def run(cost, table):
+        kernel[1, 4](cost, table)
+        return table
+
+    def reference(cost, table):
+        rows = [list(row) for row in table]
+        for i in range(4):
+            for j in range(5):
+                rows[i + 1][j + 1] = cost[i, j] + rows[i][j + 1].sin() * rows[i + 1][j]
+        return [x for row in rows for x in row]
+
+    check_derivatives(run, reference, doubles(4, 5), doubles(5, 6), device=device)
+
+
+def test_threads_that_return_before_a_barrier_at_different_times(device):
+    @simt.jit
+    def kernel(x, y):
+        row, t = simt.shared.array(64, simt.float64), simt.threadIdx.x
+        if t >= x.size:
+            return
+        row[t] = x[t]
+        for step in range(x.size):
+            simt.syncthreads()
+            mine = math.sin(row[t] * row[step])
+            simt.syncthreads()
+            row[t] = mine + 1
+            if t == step:
+                y[t] = mine
+                return
+
+    def reference(x):
+        results = []
+        for step in range(40):
+            x = (x * x[step]).sin() + 1
+            results.append(x[step] - 1)
+        return results
+
+    check_derivatives(writing(kernel[1, 64]), reference, doubles(40), device=device, smooth=False)
+
+
+def test_softmax_with_atomics_in_shared_memory(device):
+    @simt.jit
+    def kernel(x, y):
+        both, t = simt.shared.array(2, simt.float64), simt.threadIdx.x
+        for row in range(x.shape[0]):
+            if t == 0:
+                both[0], both[1] = -math.inf, 0
+            simt.syncthreads()
+            simt.atomic.max(both, 0, x[row, t])
+            simt.syncthreads()
+            weight = math.exp(x[row, t] - both[0])
+            simt.atomic.add(both, 1, weight)
+            simt.syncthreads()
+            y[row, t] = weight / both[1] + both[0] ** 2
+            simt.syncthreads()
+
+    def reference(x):
+        return x.softmax(1) + x.amax(1, keepdim=True) ** 2
+
+    check_derivatives(writing(kernel[1, 37]), reference, doubles(3, 37), device=device)
+
+
+def test_shuffles_of_every_kind(device):
+    @simt.jit
+    def kernel(x, source, y):
+        i = simt.grid(1)
+        v = x[i]
+        for distance in (16, 4, 1):
+            v = v * simt.shfl_xor_sync(-1, v, distance) + simt.shfl_down_sync(-1, v, distance)
+        v = simt.shfl_up_sync(-1, v, 3) * simt.shfl_sync(-1, v, 5)
+        y[i] = v * simt.shfl_sync(-1, v, source[i])
+
+    def reference(x, source):
+        v, lane = x.view(2, 32), torch.arange(32)
+        for d in (16, 4, 1):
+            v = v * v[:, lane ^ d] + v[:, torch.where(lane + d < 32, lane + d, lane)]
+        v = v[:, torch.where(lane >= 3, lane - 3, lane)] * v[:, 5:6]
+        return v * v.gather(1, source.view(2, 32))
+
+    source = torch.randint(32, (64,))
+    check_derivatives(writing(kernel[1, 64]), reference, doubles(64) / 2, source, device=device)
+
+
+def test_a_loop_that_ends_by_a_vote(device):
+    @simt.jit
+    def kernel(x, y):
+        t = simt.threadIdx.x
+        v = x[t]
+        while simt.syncthreads_or(abs(v) > 0.3):
+            v = math.sin(v) * 0.8
+        y[t] = v
+
+    def reference(x):
+        while (x.abs() > 0.3).any():
+            x = x.sin() * 0.8
+        return x
+
+    check_derivatives(writing(kernel[1, 50]), reference, doubles(50), device=device)
