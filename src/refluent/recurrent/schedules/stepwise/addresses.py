@@ -14,7 +14,7 @@ import torch
 from refluent.backends.base import Device, Launch
 from refluent.compiler.builder import Builder
 from refluent.compiler.dtypes import I64
-from refluent.compiler.ir import Array, Const, Function, Value
+from refluent.compiler.ir import BLOCK, BLOCK_SIZE, THREAD, Array, Const, Function, Value
 from refluent.compiler.passes import lower
 from refluent.recurrent.program import StepProgram
 
@@ -31,6 +31,15 @@ def table_array(size: int) -> Array:
     return Array("table", I64, (Const(I64, size),))
 
 
+def launch_bounds(threads: int, blocks_per_row: int) -> dict[Value, tuple[int, int]]:
+    """What the compiler may assume of a launch of `(B, blocks_per_row)` blocks of `threads`."""
+    bounds: dict[Value, tuple[int, int]] = dict.fromkeys(BLOCK_SIZE, (1, 1))
+    bounds[BLOCK_SIZE[0]] = threads, threads
+    bounds[THREAD[0]] = 0, threads - 1
+    bounds[BLOCK[1]] = 0, blocks_per_row - 1
+    return bounds
+
+
 def write_table(backend: Device, table: torch.Tensor, entries: Tensors[int]) -> None:
     """They go as a kernel's arguments, which, unlike a copy from the host, any graph can hold."""
     launch, size = _loaded_writer(backend), _ENTRIES_PER_LAUNCH
@@ -45,7 +54,7 @@ def writer_kernel() -> Function:
     entries = [Value(I64) for _ in range(_ENTRIES_PER_LAUNCH)]
     for index, entry in enumerate(entries):
         builder.store(table, [Const(I64, index)], entry)
-    return Function("write_addresses", (table, *entries), builder.block)
+    return Function("write_addresses", (table, *entries), builder.block, launch_bounds(1, 1))
 
 
 @functools.cache

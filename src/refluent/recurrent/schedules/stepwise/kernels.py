@@ -29,7 +29,12 @@ from refluent.compiler.ir import (
 from refluent.compiler.passes.rewrite import Rewriter
 from refluent.recurrent.program import Map, PerFeature, Reduce, Segment, Sequence, Vector, Write
 from refluent.recurrent.schedules.stages import Sweep
-from refluent.recurrent.schedules.stepwise.addresses import ENTRIES, table_array, table_size
+from refluent.recurrent.schedules.stepwise.addresses import (
+    ENTRIES,
+    launch_bounds,
+    table_array,
+    table_size,
+)
 from refluent.recurrent.schedules.stepwise.layout import Layout, Place
 
 _MOST_THREADS = 256  # However many registers a kernel needs, a block this large can have them.
@@ -101,10 +106,7 @@ class _Writer(Rewriter):
         else:  # With no product to wait for, a launch can take any number of turns.
             self.repeat(count, lambda turn: self.body(self.term(turn) + step, repeated=True))
         params = (step, count, self.table, *self.buffers.values(), *self.memories.values())
-        bounds: dict[Value, tuple[int, int]] = {
-            THREAD[0]: (0, self.threads - 1),
-            BLOCK[1]: (0, self.blocks_per_row - 1),
-        }
+        bounds = launch_bounds(self.threads, self.blocks_per_row)
         function = Function(f"step_{self.name}", params, self.block, bounds)
         return Kernel(function, self.blocks_per_row, self.threads)
 
