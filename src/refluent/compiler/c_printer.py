@@ -41,6 +41,7 @@ _BUILTINS = {
 _WRAPPING = frozenset({"add", "sub", "mul", "neg", "shl"})  # C++ leaves their overflow undefined.
 _OWN_VERSIONS = {"fmod": "rf_fmod"}
 _APPROXIMATE = {name: f"rf_fast_{name}" for name in ("tanh", "sigmoid", "exp", "div")}
+_PRINTF_FORMATS = {BOOL: "%s", I32: "%d", I64: "%lld", U64: "%llu", F32: "%.7g", F64: "%.16g"}
 _MOST_PRINTF_VALUES = 32
 
 
@@ -322,7 +323,7 @@ class _Printer:
                 self.write(self.call("printf", f'"{template}"', *arguments) + ";")
                 template, arguments = "", []
             value = next(values)
-            template += {BOOL: "%s", I32: "%d", I64: "%lld", U64: "%llu"}.get(value.type, "%f")
+            template += _PRINTF_FORMATS[value.type]
             name = self.name(value)
             arguments.append(f'{name} ? "True" : "False"' if value.type is BOOL else name)
         self.write(self.call("printf", f'"{template}"', *arguments) + ";")

@@ -33,8 +33,7 @@ RF_RULE(Exch, x)
 
 struct Cas {
   template <class T, class Wide> RF_INLINE T operator()(T element, Wide expected, Wide x) const {
-    const bool same = rf_bitcast<Bits<T>>(element) == rf_bitcast<Bits<T>>(rf_narrow<T>(expected));
-    return same ? rf_narrow<T>(x) : element;
+    return rf_widen(element) == rf_operand(element, expected) ? rf_narrow<T>(x) : element;
   }
 };
 }  // namespace rf

@@ -10,6 +10,7 @@ from ctypes import c_int, c_void_p
 from refluent.backends.base import Compiled, Device, Dim3, Launch, Limits
 from refluent.backends.gpu.driver import FUNCTION_ATTRIBUTES, STREAM_NON_BLOCKING, Driver
 from refluent.backends.gpu.faults import FaultLog
+from refluent.backends.gpu.lanes import map_to_hardware
 from refluent.backends.gpu.launch import layout_of, make_launch
 from refluent.backends.gpu.target import GpuTarget, symbol_of
 from refluent.compiler.ir import Function
@@ -47,7 +48,8 @@ class GpuDevice(Device):
                 bounded[threads] = self.load_function(self.target.compile(kernel, threads), symbol)
             return bounded[threads]
 
-        return make_launch(self, layout_of(kernel), function_for, self.faults.register(kernel))
+        printed = map_to_hardware(kernel, self.target.lanes)
+        return make_launch(self, layout_of(printed), function_for, self.faults.register(printed))
 
     def synchronize(self) -> None:
         self.wait()

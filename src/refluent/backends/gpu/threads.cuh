@@ -3,7 +3,7 @@
 RF_INLINE void rf_barrier() { __syncthreads(); }
 RF_INLINE void rf_fence() { __threadfence(); }
 
-// The value of another thread in the same hardware warp, given by its number in the block.
+// The value of another thread in the same hardware warp, by its lane modulo the width.
 template <class T> RF_INLINE T rf_shuffle(T value, i32 thread) {
   const u64 bits = rf_bitcast<Bits<T>>(value);
   u64 other = rf_shuffle_word(u32(bits), thread);
