@@ -23,6 +23,11 @@ def transforming() -> bool:
     return in_forward_mode or torch._C._are_functorch_transforms_active()
 
 
+def outer_forward_mode() -> Any:
+    """A context in which a `jvp` method's own arithmetic is seen by an enclosing `jvp`."""
+    return torch.autograd.forward_ad._set_fwd_grad_enabled(True)
+
+
 def saving_through_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 

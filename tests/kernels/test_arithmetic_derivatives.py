@@ -54,8 +54,13 @@ def test_remainder_and_floor_division_in_both_operands_and_signs(device):
 
 
 def test_power_at_zero(device):
-    x, y = tensor(0, 0, 0, 0, 2, 0.5), tensor(0, 1, 2, 3.5, 0, -1.5)
-    check_derivatives(elementwise(lambda x, y: x**y), torch.pow, x, y, device=device, smooth=False)
+    run = elementwise(lambda x, y: x**y)
+    x, y = tensor(0, 0, 0, 0, 0, 2, -2), tensor(0, 0.5, 1, 2, 3.5, 0, 3)
+    x, y, ones = x.to(device), y.to(device), torch.ones_like(x, device=device)
+    expected = torch.func.vjp(torch.pow, x, y)[1](ones)
+    gradients = torch.func.vjp(run, x, y)[1](ones)
+    tangents = [torch.func.jvp(run, (x, y), v)[1] for v in ((ones, 0 * y), (0 * x, ones))]
+    torch.testing.assert_close([gradients, tangents], [expected, expected], equal_nan=True)
 
 
 def test_every_function_of_one_argument(device):

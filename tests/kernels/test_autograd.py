@@ -7,6 +7,7 @@ import weakref
 import pytest
 import torch
 from support.kernels import check_derivatives, doubles
+from torch.func import jacfwd
 from torch.utils.checkpoint import checkpoint
 
 from refluent import simt
@@ -135,12 +136,13 @@ def test_backward_leaves_the_cotangent_alone(device):
         lambda f: torch.func.jacfwd(f, (0, 1)),
         lambda f: torch.func.hessian(lambda u, r: f(u, r).square().sum(), (0, 1)),
         lambda f: torch.func.jacrev(torch.func.jacfwd(f)),
+        lambda f: lambda u, r: jacfwd(jacfwd(jacfwd(f, 1), 1), 1)(u, r),
         lambda f: lambda u, r: torch.func.vmap(f, (1, None))(torch.stack([u, u * 2], 1), r),
         lambda f: (
             lambda u, r: torch.func.vmap(torch.func.grad(lambda u: f(u, r).prod()))(u.view(2, 2))
         ),
     ],
-    ids=["grad", "jacrev", "jacfwd", "hessian", "reverse over forward", "vmap", "vmap of grad"],
+    ids=["grad", "jacrev", "jacfwd", "hessian", "reverse over forward", "third order", "vmap", "vmap of grad"],
 )
 def test_torch_func(device, transform):
     u, rate = doubles(4).to(device), doubles().to(device)

@@ -44,7 +44,7 @@ def test_a_scan_in_dynamic_shared_memory_with_swapped_halves(device):
 
 
 @pytest.mark.parametrize("tile", [3, 8])
-def test_a_tiled_product(device, tile):
+def test_a_tiled_product(device, summing, tile):
     @simt.jit
     def kernel(a, b, c):
         left = simt.shared.array((tile, tile), simt.float64)

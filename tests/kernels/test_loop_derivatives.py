@@ -208,7 +208,7 @@ def test_infinities_in_the_border_of_a_dynamic_programme(device):
     check_derivatives(run, reference, doubles(4, 3), device=device)
 
 
-def test_a_pair_sum_with_a_ragged_last_block(device):
+def test_a_pair_sum_with_a_ragged_last_block(device, summing):
     @simt.jit
     def kernel(p, weight, y):
         i = simt.grid(1)
@@ -228,7 +228,7 @@ def test_a_pair_sum_with_a_ragged_last_block(device):
         check_derivatives(run, reference, doubles(2, n), doubles(), device=device)
 
 
-def test_a_grid_stride_loop(device):
+def test_a_grid_stride_loop(device, summing):
     @simt.jit
     def kernel(x, w, y):
         for i in range(simt.grid(1), x.size, simt.gridsize(1)):

@@ -152,7 +152,7 @@ def test_an_output_that_cannot_be_written(output, message):
         (lambda x: double[-1, 2](x, x), "not negative"),
         (lambda x: double[1, 2048](x, x), "1 to 1024"),
         (lambda x: double[(1, 2**31), 1](x, x), "beyond the device"),
-        (lambda x: double[1, 1, 0, 2**29](x, x), "shared memory"),
+        (lambda x: double[1, 1, 0, 2**40](x, x), "shared memory"),
         (lambda x: double[1, 4](x), "missing a required argument: 'y'"),
         (lambda x: double.vjp[1, 4](simt.Duplicated(x, x[:2]), x), "shape"),
         (lambda x: double.vjp[1, 4](simt.Duplicated(x, x), x.clone()), "shares memory"),

@@ -66,7 +66,7 @@ def elementwise(function):
     @simt.jit
     def apply(inputs, y):
         i = simt.grid(1)
-        y[i] = function(*[x[i] for x in inputs])
+        y[i] = function(inputs[0][i]) if len(inputs) == 1 else function(inputs[0][i], inputs[1][i])
 
     def run(*inputs):
         y = torch.empty_like(inputs[0])

@@ -44,8 +44,8 @@ def launch_in_place(launch: Differentiation, tensors: Tensors) -> None:
 def launch_through_copies(launch: Differentiation, tensors: Tensors) -> None:
     """The general case: a pure function of copies, whose results are then copied back."""
     plan = launch.call.plan
-    loaded = plan.translation.loaded
-    inputs = {array: x.clone() if array in loaded else x for array, x in tensors.items()}
+    kept = {*plan.translation.loaded, *launch.active}  # Their values, or their tangents.
+    inputs = {array: x.clone() if array in kept else x for array, x in tensors.items()}
     results = evaluate(launch, Form(inputs, {}))
     for _, array in plan.written:
         if not _torch_private.batched_wherever(tensors[array], results[array]):

@@ -130,7 +130,8 @@ class _Member(torch.autograd.Function):
                 )
         found = [evaluate(member.launch, term) for term in terms]
         sums = [[term[array] for term in found if array in term] for array in member.results]
-        return (*(sum(x[1:], x[0]) if x else None for x in sums), *[None] * len(member.notes))
+        with _torch_private.outer_forward_mode():
+            return (*(sum(x[1:], x[0]) if x else None for x in sums), *[None] * len(member.notes))
 
     @staticmethod
     def vmap(

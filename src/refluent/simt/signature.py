@@ -13,7 +13,7 @@ import torch
 from refluent import _torch_private
 from refluent.compiler import frontend
 from refluent.compiler.analysis.intervals import Interval
-from refluent.compiler.dtypes import BOOL, F64, I64, U64, DType
+from refluent.compiler.dtypes import BOOL, F32, F64, I64, U64, DType
 from refluent.compiler.errors import LaunchError
 from refluent.compiler.ir import Array, Const, Value
 from refluent.simt.geometry import HUGE, MODEST
@@ -84,10 +84,10 @@ def kind_of(leaf: Any, name: str, dense: bool) -> Kind:
         return _array_kind(leaf, name, dense)
     if isinstance(leaf, bool | np.bool_):
         return NumberKind(BOOL)
-    if isinstance(leaf, np.floating) and leaf.itemsize <= 8:
-        return NumberKind(DType(leaf.dtype.name).computed)
-    if isinstance(leaf, float):
+    if isinstance(leaf, float):  # As NumPy's float64 is.
         return NumberKind(F64, weak=True)
+    if isinstance(leaf, np.float16 | np.float32):
+        return NumberKind(F32)
     if isinstance(leaf, np.uint64) or (isinstance(leaf, int) and 2**63 <= leaf < 2**64):
         return NumberKind(U64)
     if isinstance(leaf, int | np.integer) and -(2**63) <= leaf < 2**63:

@@ -43,12 +43,15 @@ class Lowered:
 
 
 def lower(function: Function, *, is_gpu: bool) -> Lowered:
-    if is_gpu and (gathered := sum_within_warps(transpose_sums(function))) is not function:
-        function = optimise(gathered)
+    if is_gpu:
+        function = gather_sums(function)
     function = tidy(try_plain_products(converge(function, whole_block=not is_gpu)))
     function = tidy(narrow(function))
     flattening = _Flattening(function)
     kernel = lower_scalar(flattening.run(function))
+    for op in kernel.body.walk():
+        if op.name in ("add", "sub", "mul", "neg") and op.result.type is I32:
+            op.attr = "exact"  # Knowing that it cannot wrap, a C compiler folds it into addresses.
     used = {*uses(kernel.body), *kernel.arrays(), *flattening.lengths, *flattening.offsets}
     declared = (*function.params, *flattening.lengths, *flattening.offsets)
     params = {x: flat for x in declared if (flat := flattening.arrays.get(x, x)) in used}
@@ -57,6 +60,12 @@ def lower(function: Function, *, is_gpu: bool) -> Lowered:
     return Lowered(
         kernel, tuple(params), flattening.lengths, flattening.static_bytes, flattening.offsets
     )
+
+
+def gather_sums(function: Function) -> Function:
+    """Has threads that would add to one address sum among themselves first."""
+    gathered = sum_within_warps(transpose_sums(function))
+    return function if gathered is function else optimise(gathered)
 
 
 def lower_scalar(function: Function) -> Function:

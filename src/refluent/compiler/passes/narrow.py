@@ -11,7 +11,7 @@ from refluent.compiler.passes.rewrite import Rewriter, Values
 from refluent.compiler.primitives import CONVERSIONS, PRIMITIVES
 
 # The low bits of their result depend only on the low bits of their operands.
-_MODULAR = frozenset({"add", "sub", "mul", "neg", "and", "or", "xor", "not", "select"})
+_MODULAR = frozenset({"and", "or", "xor", "not", "select"})
 
 # An integer made from a float can be anything, but is mostly shifted a little, clamped and checked
 # against a size. All that comes out the same on a stand-in that saturates beyond every size.
@@ -23,6 +23,7 @@ _INDEXING = frozenset({"wrap", "below"})
 
 
 def narrow(function: Function) -> Function:
+    """No 32-bit arithmetic that it writes can overflow."""
     return _Narrowing(function).run(function)
 
 
