@@ -1,0 +1,18 @@
+import pytest
+
+from refluent.compiler.passes import lowering
+from refluent.simt import executable
+
+
+@pytest.fixture(params=["as it is", "with the GPU's sums"])
+def summing(request, device, monkeypatch):
+    """Also runs, on the CPU, the passes that only GPUs get. The kernel must be a fresh one."""
+    if request.param == "as it is":
+        return
+    if device.type != "cpu":
+        pytest.skip("a GPU always has them")
+
+    def lower(function, is_gpu):
+        return lowering.lower(lowering.gather_sums(function), is_gpu=is_gpu)
+
+    monkeypatch.setattr(executable, "lower", lower)
