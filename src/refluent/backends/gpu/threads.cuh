@@ -25,15 +25,15 @@ struct Faults {
   i64 kernel;
 };
 
+// The host waits for the device before it reads the record. A fence here would be worse than needless:
+// in a kernel that has one, NVIDIA's compiler waits for the unused result of every atomic.
 template <class... Details> RF_COLD void rf_record(Faults faults, i32 check, Details... details) {
   static_assert(sizeof...(details) * sizeof(i64) <= sizeof(FaultRecord::details), "too many");
   if (*(volatile u32*)faults.claim || atomicExch(faults.claim, 1u)) return;
   volatile i64* next = faults.record->details;
   ((*next++ = details), ...);
   faults.record->check = check;
-  __threadfence_system();
   faults.record->kernel = faults.kernel;
-  __threadfence_system();
 }
 
 template <class... Details> RF_INLINE void rf_fail(Faults faults, i32 check, Details... details) {
