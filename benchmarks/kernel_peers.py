@@ -1,0 +1,88 @@
+"""Runs the kernel workloads under Warp and under numba-cuda."""
+
+import ctypes
+import importlib.util
+import struct
+import types
+
+import torch
+
+IN_WARP = ("lookup", "resample", "wave", "pairs")
+
+
+def warp_launcher(device, cubin=None):
+    """`launch(name, arrays, gradients=None)`, from the package or from a cubin; or `None`."""
+    if cubin and device.type == "cuda":
+        return _cubin_launcher(cubin)
+    return _package_launcher(device) if importlib.util.find_spec("warp") else None
+
+
+def warp_step(launch, workload, dy):
+    """Forward and backward. Warp needs zeroed gradients, and consumes its copy of the cotangent."""
+    inputs = [x.detach() for x in workload.inputs]
+    y, seed = torch.zeros_like(dy), torch.empty_like(dy)
+
+    def step():
+        launch(workload.name, [*inputs, y])
+        gradients = [torch.zeros_like(x) for x in inputs]
+        launch(workload.name, [*inputs, y], [*gradients, seed.copy_(dy)])
+        return y, *gradients
+
+    return step
+
+
+def _package_launcher(device):
+    import warp as wp
+
+    wp.config.log_level = wp.LOG_WARNING
+    import warp_kernels
+
+    wp.init()
+
+    def launch(name, arrays, gradients=None):
+        options = {"stream": wp.stream_from_torch(device)} if device.type == "cuda" else {}
+        if gradients:
+            options |= {"adjoint": True, "adj_inputs": [wp.from_torch(x) for x in gradients]}
+        inputs, kernel = [wp.from_torch(x) for x in arrays], getattr(warp_kernels, name)
+        wp.launch(kernel, arrays[-1].numel(), inputs, device=str(device), **options)
+
+    return launch
+
+
+def _cubin_launcher(path):
+    from cuda.bindings import driver
+
+    def checked(status, *results):
+        if int(status):
+            raise RuntimeError(f"The CUDA driver refused Warp's cubin: {status!r}")
+        return results[0] if results else None
+
+    def describe(x):
+        """Warp's `array_t`."""
+        shape, strides = ([*sizes, 0, 0, 0][:4] for sizes in (x.shape, [4 * s for s in x.stride()]))
+        return struct.pack("QQ4i4iHH4x", x.data_ptr(), 0, *shape, *strides, x.ndim, 0)
+
+    torch.zeros(1, device="cuda")
+    module = checked(*driver.cuModuleLoad(path.encode()))
+
+    def launch(name, arrays, gradients=None):
+        entry = f"{name}_cuda_kernel_{'backward' if gradients else 'forward'}"
+        function = checked(*driver.cuModuleGetFunction(module, entry.encode()))
+        n = arrays[-1].numel()
+        packed = [struct.pack("I4xQQ", n, n, 1), *map(describe, arrays + (gradients or []))]
+        pointers = (ctypes.c_char_p * len(packed))(*packed)
+        stream = torch.cuda.current_stream().cuda_stream
+        shape = (-(-n // 256), 1, 1, 256, 1, 1)
+        checked(*driver.cuLaunchKernel(function, *shape, 0, stream, ctypes.addressof(pointers), 0))
+
+    return launch
+
+
+def numba_launch(kernel, grid, block, tensors):
+    """Launches the same source under numba-cuda, on arrays that are wrapped once beforehand."""
+    from numba import cuda
+
+    same_source = types.FunctionType(kernel.__code__, {**kernel.__globals__, "simt": cuda})
+    jitted = cuda.jit(same_source)
+    arrays = [cuda.as_cuda_array(x.detach(), sync=False) for x in tensors]
+    return lambda: jitted[grid, block](*arrays)

@@ -1,0 +1,162 @@
+"""Kernels beside PyTorch, torch.compile, Warp and numba-cuda, on the GPU if there is one.
+
+python benchmarks/kernels.py [gradients] [barriers] [forward] [launch] [--only NAME ...]
+"""
+
+import argparse
+import statistics
+import time
+
+import torch
+from kernel_peers import IN_WARP, numba_launch, warp_launcher, warp_step
+from kernel_workloads import WITH_BARRIERS, WITH_PEERS, workload
+from timing import check_agreement, hardware, milliseconds, print_header, print_row
+
+from refluent import simt
+
+# A float32 sum of a million terms is only so accurate, in any of the contenders.
+TOLERANCE = 5e-3
+PEERS = ("PyTorch", "torch.compile", "Warp")
+
+
+def both_passes(function, inputs, dy):
+    def step():
+        y = function(*inputs)
+        return y, *torch.autograd.grad(y, inputs, dy)
+
+    return step
+
+
+def bytes_per_millisecond(device):
+    source = torch.ones(2**26 if device.type == "cuda" else 2**24, device=device)
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / milliseconds({"copy": lambda: target.copy_(source)}, device)["copy"]
+
+
+def workloads(names, options):
+    return (workload(name, options.device) for name in names if name in (options.only or names))
+
+
+def gradients(options):
+    """Forward and backward through autograd, bounds checks on, in ms. The floor is the fewest
+    bytes at the speed of a large copy."""
+    device, ratios = options.device, {peer: [] for peer in (*PEERS, "the fastest")}
+    warp, bandwidth = warp_launcher(device, options.warp_cubin), bytes_per_millisecond(device)
+    print_header("Workload", "Refluent", *PEERS, "Floor", "Times the fastest peer")
+    for work in workloads(WITH_PEERS, options):
+        dy = torch.randn(work.shape, device=device)
+        functions = {"Refluent": work.refluent, "PyTorch": work.reference}
+        if not options.no_compile:
+            functions["torch.compile"] = torch.compile(work.reference, dynamic=False)
+        steps = {name: both_passes(f, work.inputs, dy) for name, f in functions.items()}
+        if warp and work.name in IN_WARP:
+            steps["Warp"] = warp_step(warp, work, dy)
+        expected = steps["PyTorch"]()
+        for name, step in steps.items():
+            check_agreement(f"{work.name} under {name}", step(), expected, TOLERANCE)
+        times = milliseconds(steps, device)
+        ours = times.pop("Refluent")
+        for peer, taken in {**times, "the fastest": min(times.values())}.items():
+            ratios[peer].append(taken / ours)
+        floor = "arithmetic" if work.is_arithmetic else work.least_bytes() / bandwidth
+        peers = [times.get(peer, "-") for peer in PEERS]
+        print_row(f"`{work.name}`", ours, *peers, floor, ratios["the fastest"][-1])
+    means = [f"{statistics.geometric_mean(x):.3g} times {peer}" for peer, x in ratios.items() if x]
+    print(f"\nGeometric mean: {', '.join(means)}.")
+
+
+def barriers(options):
+    """Kernels with barriers, in ms."""
+    print_header("Workload", "Forward", "Backward", "Backward / forward")
+    for work in workloads(WITH_BARRIERS, options):
+        times = milliseconds(separate_passes(work, options.device), options.device)
+        print_row(f"`{work.name}`", *times.values(), times["backward"] / times["forward"])
+
+
+def separate_passes(work, device):
+    dy = torch.randn(work.shape, device=device)
+    results = [both_passes(f, work.inputs, dy)() for f in (work.refluent, work.reference)]
+    check_agreement(work.name, *results, TOLERANCE)
+    y, constants = work.refluent(*work.inputs), [x.detach() for x in work.inputs]
+    return {
+        "forward": lambda: work.refluent(*constants),
+        "backward": lambda: torch.autograd.grad(y, work.inputs, dy, retain_graph=True),
+    }
+
+
+def forward(options):
+    """Forward only, the same source under numba-cuda, in ms."""
+    print_header("Workload", "Refluent", "numba-cuda", "Times numba-cuda")
+    for work in workloads(WITH_PEERS + WITH_BARRIERS, options):
+        ours, theirs = milliseconds(same_source(work, options.device), options.device).values()
+        print_row(f"`{work.name}`", ours, theirs, theirs / ours)
+
+
+def same_source(work, device):
+    inputs = [x.detach() for x in work.inputs]
+    ours, theirs = torch.zeros(2, *work.shape, device=device)
+    launches = {
+        "Refluent": lambda: work.jitted[work.grid, work.block](*inputs, ours),
+        "numba-cuda": numba_launch(work.kernel, work.grid, work.block, [*inputs, theirs]),
+    }
+    for launch in launches.values():
+        launch()
+    check_agreement(work.name, [ours], [theirs], TOLERANCE)
+    return launches
+
+
+def multiply(a, b, y):
+    i = simt.grid(1)
+    if i < y.size:
+        y[i] = a[i] * b[i]
+
+
+def launch(options):
+    """The host's time for one small, warm launch, in microseconds."""
+    kernel, (a, b, y) = simt.jit(multiply), torch.rand(3, 256, device=options.device)
+    weight, count = a.clone().requires_grad_(), 500
+    launches = {
+        "Refluent, gradients off": lambda _: kernel[1, 256](a, b, y),
+        "Refluent, gradients on": lambda fresh: kernel[1, 256](weight, b, fresh),
+        "`torch.mul`": lambda _: torch.mul(a, b, out=y),
+    }
+    if options.device.type == "cuda":
+        in_numba = numba_launch(multiply, 1, 256, [a, b, y])
+        launches["numba-cuda"] = lambda _: in_numba()
+    times = {name: [] for name in launches}
+    for _ in range(9):
+        for name, function in launches.items():
+            outputs = [torch.empty_like(y) for _ in range(count)]
+            simt.synchronize()
+            start = time.perf_counter()
+            for output in outputs:
+                function(output)
+            times[name].append((time.perf_counter() - start) * 1e6 / count)
+    print_header("Launch", "Host time")
+    for name, taken in times.items():
+        print_row(name, statistics.median(taken))
+
+
+def main():
+    tables = {table.__name__: table for table in (gradients, barriers, forward, launch)}
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="*", metavar="table", help=", ".join(tables))
+    parser.add_argument("--device", type=torch.device, default=device)
+    parser.add_argument("--only", nargs="+", choices=WITH_PEERS + WITH_BARRIERS)
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--warp-cubin", help="made by warp_kernels.py, where Warp is not installed")
+    options = parser.parse_args()
+    if options.device.type == "cpu":
+        del tables["forward"]
+    if unknown := set(options.tables) - set(tables):
+        parser.error(f"no table {unknown.pop()!r} on this device; there are {', '.join(tables)}")
+    torch.manual_seed(0)
+    print(hardware(options.device))
+    for name in options.tables or tables:
+        print(f"\n{' '.join(tables[name].__doc__.split())}\n")
+        tables[name](options)
+
+
+if __name__ == "__main__":
+    main()
