@@ -1,0 +1,218 @@
+"""Puts one generated kernel through every comparison."""
+
+import linecache
+import math
+from contextlib import contextmanager, nullcontext
+from unittest import mock
+
+import numpy as np
+import torch
+
+from refluent import simt
+from refluent.compiler.passes import lowering
+from refluent.simt import executable
+from support.random_kernels.duals import Conditioning, Dual, dual
+from support.random_kernels.program import NUMBERS
+from support.random_kernels.reference import run_as_python
+
+_STEP = 1e-6
+_LEAST_MARGIN = 1e-5
+_MOST_STEEPNESS = 2000
+_DRAWS = 6
+_TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5}
+
+
+class Inconclusive(Exception):
+    """With all the data tried, the kernel came so near a jump that rounding could decide it."""
+
+
+class Disagreement(AssertionError):
+    """`stage` names the comparison that failed, or that raised the error which caused this."""
+
+    def __init__(self, stage, error):
+        super().__init__(f"{stage}: {type(error).__name__}: {error}")
+        self.stage = stage
+
+
+def check(program, device, seed):
+    """Raises `Disagreement` unless these all agree.
+
+    - Values: the source run as Python, the interpreter, and compiled code.
+    - Tangents: dual numbers in Python, forward mode, and in float64 central differences.
+    - Gradients: reverse mode, against each of the tangents.
+    - For one seed in seven, in float64: double backward, and differences of gradients.
+
+    With an odd seed, the CPU also gets the rewrites that are meant for GPUs.
+    """
+    as_gpu = seed % 2 and torch.device(device).type == "cpu"
+    with mock.patch.object(executable, "lower", _lower_with_gpu_sums) if as_gpu else nullcontext():
+        _check_with_some_data(program, device, second_order=seed % 7 == 0)
+
+
+def _lower_with_gpu_sums(function, is_gpu):
+    return lowering.lower(lowering.gather_sums(function), is_gpu=is_gpu)
+
+
+def _check_with_some_data(program, device, second_order):
+    for draw in range(_DRAWS):
+        trial = _Trial(program, device, torch.Generator().manual_seed(draw))
+        try:
+            values, tangents = trial.as_python()
+        except IndexError:
+            if Conditioning.margin > _LEAST_MARGIN:
+                return trial.check_bad_index()
+        else:
+            if Conditioning.margin > _LEAST_MARGIN and Conditioning.steepness < _MOST_STEEPNESS:
+                return trial.check(values, tangents, second_order)
+    raise Inconclusive
+
+
+@contextmanager
+def _stage(name):
+    try:
+        yield
+        simt.synchronize()
+    except Exception as error:
+        raise Disagreement(name, error) from error
+
+
+def _define(source):
+    file = f"<random kernel {hash(source):x}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    names = {"simt": simt, "math": math, "__name__": "random_kernel"}
+    exec(compile(source, file, "exec"), names)
+    return names["kernel"]
+
+
+def _in_order(tensors, keys):
+    """Undoes the order in which threads took their slots."""
+    if keys is None:
+        return tensors
+    order = keys.argsort(stable=True)
+    return {name: x[order] if name in ("slots", "keys") else x for name, x in tensors.items()}
+
+
+def _dot(a, b):
+    """The inner product, and the size of its terms."""
+    terms = torch.cat([(a[name] * b[name]).flatten() for name in a.keys() & b.keys()])
+    return terms.sum(), terms.detach().abs().mean().item() * math.sqrt(len(terms))
+
+
+class _Trial:
+    """A kernel with one draw of data. Tensors go by name, and are float64 on the CPU outside it."""
+
+    def __init__(self, program, device, generator):
+        self.program, self.device = program, device
+        floats = [x for x in program.arguments if x.is_float]
+        self.inputs = {x.name: x.draw(generator) for x in program.arguments}
+        self.direction = {x.name: x.draw(generator) * x.active for x in floats}
+        self.cotangents = {x.name: x.draw(generator) for x in floats}
+        self.active = [x.name for x in floats if x.active]
+
+    def as_python(self):
+        Conditioning.reset()
+        arrays = {name: x.numpy().astype(object) for name, x in self.inputs.items()}
+        for name, tangent in self.direction.items():
+            arrays[name][...] = np.frompyfunc(Dual, 2, 1)(arrays[name], tangent.numpy())
+        run_as_python(self.program, arrays)
+
+        def part(name, field):
+            numbers = [getattr(dual(x), field) for x in arrays[name].flat]
+            return torch.tensor(numbers, dtype=torch.float64).view(arrays[name].shape)
+
+        values = {name: part(name, "value") for name in arrays}
+        tangents = {name: part(name, "tangent") for name in self.direction}
+        return _in_order(values, values.get("keys")), _in_order(tangents, values.get("keys"))
+
+    def placed(self, tensors):
+        return {
+            x.name: x.laid_out(
+                tensors[x.name].to(self.device, self.program.dtype if x.is_float else None)
+            )
+            for x in self.program.arguments
+            if x.name in tensors
+        }
+
+    def collected(self, tensors, keys):
+        return {name: x.to("cpu", torch.float64) for name, x in _in_order(tensors, keys).items()}
+
+    def moved(self, distance):
+        return self.inputs | {k: self.inputs[k] + distance * v for k, v in self.direction.items()}
+
+    def run(self, kernel, inputs):
+        tensors = self.placed(inputs)
+        self.program.launch.of(kernel)(*tensors.values(), *NUMBERS.values())
+        return self.collected(tensors, tensors.get("keys"))
+
+    def tangents(self, kernel):
+        tensors, shadows = self.placed(self.inputs), self.placed(self.direction)
+        pairs = [simt.Duplicated(x, shadows[k]) if k in shadows else x for k, x in tensors.items()]
+        self.program.launch.of(kernel.jvp)(*pairs, *NUMBERS.values())
+        return self.collected(shadows, tensors.get("keys"))
+
+    def gradients(self, kernel, inputs, create_graph=False):
+        """Also gives the leaves that they are the gradients of."""
+        leaves = {name: inputs[name].clone().requires_grad_() for name in self.active}
+        loss, _ = _dot(self.run(kernel, inputs | leaves), self.cotangents)
+        return self.differentiate(loss, leaves, create_graph), leaves
+
+    def differentiate(self, loss, leaves, create_graph=False):
+        loss = loss + 0 * sum(x.sum() for x in leaves.values())
+        found = torch.autograd.grad(loss, list(leaves.values()), create_graph=create_graph)
+        return dict(zip(leaves, found, strict=True))
+
+    def differences(self, function):
+        after, before = function(self.moved(_STEP)), function(self.moved(-_STEP))
+        return {name: (after[name] - before[name]) / (2 * _STEP) for name in after}
+
+    def check_bad_index(self):
+        with _stage("bad index"):
+            try:
+                self.run(_define(self.program.source), self.inputs)
+                simt.synchronize()
+            except IndexError:
+                return
+            raise AssertionError("Python raises IndexError, and the kernel does not")
+
+    def check(self, values, tangents, second_order):
+        kernel = _define(self.program.source)
+        steepness = max(1, Conditioning.steepness)
+        exact, rough = _TOLERANCE[self.program.dtype] * steepness, 1e-7 * steepness**2
+        with _stage("interpreter"):
+            interpreted = self.run(simt.jit(kernel.py_func, debug=True), self.inputs)
+            _compare(interpreted, values, exact)
+        with _stage("values"):
+            _compare(self.run(kernel, self.inputs), interpreted, exact)
+        if not self.active:
+            return
+        with _stage("forward mode"):
+            forward = self.tangents(kernel)
+            _compare(forward, tangents, exact * 10)
+        with _stage("reverse mode"):
+            gradients, _ = self.gradients(kernel, self.inputs)
+            self.compare_products(gradients, forward, exact * 10)
+        if self.program.dtype is not torch.float64:
+            return
+        with _stage("finite differences"):
+            differences = self.differences(lambda inputs: self.run(kernel, inputs))
+            _compare(forward, differences, rough)
+            self.compare_products(gradients, differences, rough)
+        if second_order:
+            with _stage("second derivatives"):
+                gradients, leaves = self.gradients(kernel, self.inputs, create_graph=True)
+                products = self.differentiate(_dot(gradients, self.direction)[0], leaves)
+                expected = self.differences(lambda inputs: self.gradients(kernel, inputs)[0])
+                _compare(products, expected, rough * 10)
+
+    def compare_products(self, gradients, tangents, tolerance):
+        """`gradient · direction` is `cotangent · tangent`."""
+        (actual, _), (expected, size) = (
+            _dot(gradients, self.direction),
+            _dot(self.cotangents, tangents),
+        )
+        torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * (1 + size))
+
+
+def _compare(actual, expected, tolerance):
+    expected = {name: expected[name] for name in actual}
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
