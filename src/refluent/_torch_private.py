@@ -137,3 +137,77 @@ def raw_stream_getter() -> Callable[[int], int]:
 def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
     """Whether Python code handles its operations, so that it may have no memory of its own."""
     return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
+# Recurrent cells: tracing ATen operations, and what modules keep to themselves.
+
+CAST = torch.ops.aten._to_copy.default
+
+MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"}
+"""The attributes that every module has for PyTorch's own use."""
+
+
+class DispatchMode(torch.utils._python_dispatch.TorchDispatchMode):
+    """Sees each ATen operation. Unlike its base it does not import Dynamo, which takes seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def dispatch_modes_active() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def inside_autograd_function() -> bool:
+    """Whether the forward of an `autograd.Function` is running. `no_grad` does not count."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def is_batched_gradient(tensor: torch.Tensor) -> bool:
+    """Whether `is_grads_batched` made this tensor."""
+    return _functorch.is_legacy_batchedtensor(tensor)
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def mutates(op: Any) -> bool:
+    return op._schema.is_mutable
+
+
+def overload_name(op: Any) -> str:
+    return op._overloadname
+
+
+def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All the arguments of a call to an ATen operation, defaults included."""
+    declared = op._schema.arguments
+    defaults = {x.name: x.default_value for x in declared if x.has_default_value()}
+    return defaults | {x.name: value for x, value in zip(declared, args, strict=False)} | kwargs
+
+
+def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """A module's own parameters, buffers and submodules."""
+    return module._parameters, module._buffers, module._modules
+
+
+def module_hooks(module: torch.nn.Module) -> list[Any]:
+    """The hooks that calling a module runs or sets up, global ones included."""
+    every = torch.nn.modules.module
+    return [
+        *module._forward_pre_hooks.values(),
+        *module._forward_hooks.values(),
+        *module._backward_pre_hooks.values(),
+        *module._backward_hooks.values(),
+        *every._global_forward_pre_hooks.values(),
+        *every._global_forward_hooks.values(),
+        *every._global_backward_pre_hooks.values(),
+        *every._global_backward_hooks.values(),
+    ]
+
+
+def hooked_weight(hook: Any) -> str:
+    """The attribute that a pruning or weight-norm hook recomputes."""
+    return getattr(hook, "_tensor_name", None) or hook.name
