@@ -68,8 +68,9 @@ def unary(e: Emitter, name: str, item: Item) -> Any:
     x = number(e, item)
     kind = number_kind(x)
     if name == "not":
-        is_plain = isinstance(x, Value) and not is_real(kind)
-        return e.apply("not", x if is_plain else integer(e, x, "The operand of ~"))
+        if isinstance(x, Value) and not is_real(kind):
+            return e.apply("not", x)
+        return e.apply("not", integer(e, x, "The operand of ~"))
     if isinstance(x, Whole):
         return Whole(e.apply(name, x.integer), floating(e, name, x.real))
     if is_real(kind):
@@ -94,6 +95,10 @@ def binary(e: Emitter, name: str, left: Item, right: Item) -> Any:
     kind = common_kind(a, b, at_least=I64)
     if is_real(kind) or name == "div":
         return floating(e, name, a, b)
+    if isinstance(a, Whole) and name in ("add", "sub") and _is_small(b):
+        return _neighbour(e, name, a, b)
+    if isinstance(b, Whole) and name == "add" and _is_small(a):
+        return _neighbour(e, name, b, a)
     type = U64 if kind is U64 else I64
     x, y = as_integer(e, a, type), as_integer(e, b, type)
     if name in ("floordiv", "mod"):
@@ -102,11 +107,22 @@ def binary(e: Emitter, name: str, left: Item, right: Item) -> Any:
     return _whole(e, name, result, a, b) if isinstance(kind, WholeKind) else result
 
 
+def _is_small(x: Number) -> bool:
+    return (value := constant(x)) is not None and abs(value) < 256
+
+
+def _neighbour(e: Emitter, name: str, k: Number, offset: Number) -> Whole:
+    """`k + 1` and the like, which must not wrap round where a huge float has saturated `k`."""
+    step = int(constant(offset) or 0) * (1 if name == "add" else -1)
+    bound, limit = ("min", I64.limits[1]) if step > 0 else ("max", I64.limits[0])
+    moved = e.term(as_integer(e, k)).apply(bound, limit - step) + step
+    return Whole(moved.value, floating(e, name, k, offset))
+
+
 def _whole(e: Emitter, name: str, result: Value, a: Number, b: Number) -> Whole:
     """Arithmetic on rounded floats is exact while they are small, and floating beyond."""
     real = floating(e, name, a, b)
-    is_offset = name in ("add", "sub") and abs(constant(b) or constant(a) or 2**24) < 2**8
-    if is_offset or name in ("min", "max"):
+    if name in ("min", "max"):
         return Whole(result, real)
     reals = [real, *[x.real for x in (a, b) if isinstance(x, Whole)]]
     exact = _every(e, [is_exact(e, x) for x in reals])

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any
 
-_COMPARED_BY_VALUE = (int, str, bytes)
+import numpy as np
+
+_COMPARED_BY_VALUE = (int, str, bytes, np.generic)
 
 
 class Bindings:

@@ -14,6 +14,7 @@ from refluent.compiler.frontend.function import DeviceFunction
 from refluent.compiler.ir import Array, Block, Fault, Op, Value
 
 MAX_OPERATIONS = 250_000
+OPERATIONS_PER_CALL = 25  # Calls are slow to inline, and a blow-up should be refused quickly.
 MAX_NESTING = 64
 MAX_TUPLE = 4096
 
@@ -36,6 +37,7 @@ class Emitter(Builder):
         self.wrappers: dict[Hashable, DeviceFunction] = {}  # Of undecorated functions.
         self.array_name = "an array"  # For the next one declared.
         self.carried: dict[Hashable, dict[str, Any]] = {}  # What each loop was found to carry.
+        self.narrowed: dict[int, tuple[Value, int]] = {}  # Casts' results by id, with their bits.
         self.twins: list[tuple[Op, Value]] = []  # Weak float32 operations and their doubles.
 
     def error(self, reason: str, remedy: str) -> CompileError:
@@ -59,8 +61,8 @@ class Emitter(Builder):
         self.spend()
         return super().emit(name, operands, types, attr, array, blocks)
 
-    def spend(self) -> None:
-        self.spent += 1
+    def spend(self, operations: int = 1) -> None:
+        self.spent += operations
         if self.spent > MAX_OPERATIONS:
             raise self.error(
                 f"The kernel has more than {MAX_OPERATIONS:,} operations, counting a device "

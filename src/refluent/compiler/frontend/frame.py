@@ -7,15 +7,15 @@ import builtins
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
 from refluent.compiler.errors import CompileError, Position, RaceError
 from refluent.compiler.frontend import host, rules, sequences, syntax
-from refluent.compiler.frontend.emitter import Emitter
+from refluent.compiler.frontend.emitter import OPERATIONS_PER_CALL, Emitter
 from refluent.compiler.frontend.function import Definition, DeviceFunction
-from refluent.compiler.frontend.intrinsics import FUNCTIONS, Intrinsic, Routine, refusal
+from refluent.compiler.frontend.intrinsics import FUNCTIONS, Intrinsic, Routine, substitute
 from refluent.compiler.frontend.items import NONE, UNSET, Call, Item, Static, noun, rebuild
 from refluent.compiler.frontend.numbers import cast
 from refluent.compiler.frontend.objects import as_dtype, python_function, qualified_name
@@ -53,14 +53,11 @@ class Frame(Statements):
         self.body = syntax.statements_of(definition)
         super().__init__(e, syntax.local_names(definition))
         self.function, self.definition = function, definition
+        self.name: str = getattr(definition, "name", "<lambda>")
         self.caller, self.parent = caller, parent
         self.called_at = e.position if caller else None
         self.finished = False
         self._positions: dict[int, Position] = {}
-
-    @cached_property
-    def name(self) -> str:
-        return getattr(self.definition, "name", "<lambda>")
 
     def execute(self, arguments: Keywords) -> Item:
         for name, item in arguments.items():
@@ -138,7 +135,10 @@ class Frame(Statements):
             return e.bounded(rebuild(obj, given.values()))
         if plain := python_function(obj):
             return self._call_device_function(_wrapped(plain, e), arguments, keywords)
-        raise e.error(*refusal(name, noun(function), host.equivalent(name)))
+        raise e.error(
+            f"A kernel cannot call {noun(function)}.",
+            substitute(name) or "Write it as a device function, or compute it before the launch.",
+        )
 
     def _call_intrinsic(
         self, name: str, write: Callable[..., Any], arguments: Sequence[Item], keywords: Keywords
@@ -176,9 +176,9 @@ class Frame(Statements):
         e = self.e
         frame = Frame(e, function, function.definition, self)
         given = frame.match_arguments(arguments, keywords)
-        result = self._inline(frame, given)
         if isinstance(function, Routine):
-            return result
+            return self._inline(frame, given, may_recur=True)
+        result = self._inline(frame, given)
         rule = e.bindings.watch(function, "rule", partial(getattr, function, "rule"))
         if rule is None:
             return result
@@ -205,13 +205,13 @@ class Frame(Statements):
                 f"{frame.name} calls itself, and kernels have no recursion.",
                 "Use a loop, with a simt.local.array as the stack if it needs one.",
             )
+        e.spend(OPERATIONS_PER_CALL)
         with e.nested(e.block):
             return frame.execute(arguments)
 
     def match_arguments(self, arguments: Sequence[Item], keywords: Keywords) -> Keywords:
         """An item for each parameter of this frame's function."""
-        signature = inspect.signature(self.function.py_func, follow_wrapped=False)
-        return self._match(self.name, signature, arguments, keywords)
+        return self._match(self.name, self.function.signature, arguments, keywords)
 
     def _match(
         self,

@@ -11,7 +11,7 @@ import tokenize
 import warnings
 from collections.abc import Callable
 from types import CodeType, FunctionType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from refluent.compiler.errors import CompileError, Position
 from refluent.compiler.frontend.objects import package_of
@@ -35,7 +35,7 @@ class DeviceFunction:
                 f"Only a Python function can be compiled, not a {type(py_func).__name__}.",
                 remedy="Put the decorator directly above a `def`.",
             )
-        functools.update_wrapper(self, py_func, updated=())
+        functools.update_wrapper(cast(Any, self), py_func, updated=())
         self.py_func: FunctionType = py_func
         self.rule: DeviceFunction | None = None
         self._lines = _source_lines(py_func)
@@ -60,6 +60,10 @@ class DeviceFunction:
     def position(self) -> Position:
         code = self.py_func.__code__
         return Position(code.co_filename, code.co_firstlineno, code.co_name)
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.py_func, follow_wrapped=False)
 
     @functools.cached_property
     def definition(self) -> Definition:

@@ -10,10 +10,10 @@ import numpy as np
 
 from refluent.compiler.dtypes import F64, I64
 from refluent.compiler.frontend.emitter import Emitter
-from refluent.compiler.frontend.intrinsics import FUNCTIONS, VALUES, Intrinsic, is_intrinsic
+from refluent.compiler.frontend.intrinsics import VALUES, Intrinsic, is_intrinsic, substitute
 from refluent.compiler.frontend.items import Complex, Item, Static, View, noun, rebuild
 from refluent.compiler.frontend.numbers import constant, literal
-from refluent.compiler.frontend.objects import as_dtype, package_of, qualified_name
+from refluent.compiler.frontend.objects import as_dtype, qualified_name
 from refluent.compiler.frontend.views import whole_array
 from refluent.compiler.ir import Array, Const, Space
 
@@ -28,12 +28,12 @@ def lift(e: Emitter, obj: Any, name: str) -> Item:
     if isinstance(obj, bool | np.bool_):
         return literal(e, bool(obj))
     if isinstance(obj, np.number) and (dtype := as_dtype(obj.dtype)) and dtype is not F64:
-        return Const(dtype.computed, obj.item())  # type: ignore[arg-type]
+        return Const(dtype.computed, obj.item())
     if isinstance(obj, int | float):  # NumPy's float64 is a float, and as weak as one.
         return literal(e, int(obj) if isinstance(obj, int) else float(obj))
     if isinstance(obj, complex | np.complexfloating):
         return Complex(literal(e, float(obj.real)), literal(e, float(obj.imag)))
-    if isinstance(obj, tuple | list | range):
+    if isinstance(obj, tuple | list | range) and not hasattr(obj, "n_fields"):  # sys.float_info
         return _lift_sequence(e, obj, name)
     if isinstance(obj, np.ndarray):
         return _constant_array(e, obj, name)
@@ -42,10 +42,8 @@ def lift(e: Emitter, obj: Any, name: str) -> Item:
             f"{name} is a tensor that is not one of the kernel's arguments.",
             "Pass it as an argument. A NumPy array can be read as a constant.",
         )
-    if package_of(obj) == "numba" or isinstance(obj, type) or callable(obj):
-        known = qualified_name(obj)
-        if known.startswith("simt.") and is_intrinsic(known):
-            obj = Intrinsic(known)
+    if (known := qualified_name(obj)).startswith("simt.") and is_intrinsic(known):
+        obj = Intrinsic(known)
     if isinstance(obj, Intrinsic) and obj.path in VALUES:
         return VALUES[obj.path](e)
     return Static(obj)
@@ -97,7 +95,7 @@ def attribute(e: Emitter, owner: Any, name: str) -> Item:
             found = e.bindings.watch(owner, name, lambda: getattr(owner, name))
     except Exception as error:
         reason = f"{noun(Static(owner))} has no attribute `{name}`."
-        raise e.error(reason, suggestion(name, dir(owner))) from error
+        raise e.error(reason, substitute(name) or suggestion(name, dir(owner))) from error
     return lift(e, found, name)
 
 
@@ -115,10 +113,3 @@ def entry(e: Emitter, table: dict[Any, Any], key: Item) -> Item:
 def suggestion(name: str, known: list[str]) -> str:
     close = difflib.get_close_matches(name, known, n=1)
     return f"Did you mean `{close[0]}`?" if close else "Check its spelling, and that it is defined."
-
-
-def equivalent(name: str) -> str | None:
-    """A function of the language that goes by the same last name, such as `math.sin`."""
-    last = name.rpartition(".")[2]
-    options = (f"{package}.{last}" for package in ("builtins", "math", "numpy", "simt"))
-    return next((x.removeprefix("builtins.") for x in options if x in FUNCTIONS), None)

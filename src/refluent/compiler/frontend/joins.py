@@ -126,7 +126,9 @@ def _or_unassigned(kind: Kind) -> Kind:
     """An array that is not assigned has size 0, so that indexing it is an error."""
     if isinstance(kind, TupleKind):
         return replace(kind, elements=tuple(map(_or_unassigned, kind.elements)))
-    return replace(kind, shape=(None,) * len(kind.shape)) if isinstance(kind, ViewKind) else kind
+    if isinstance(kind, ViewKind) and kind.shape:
+        return replace(kind, shape=(None,) * len(kind.shape))
+    return _as_scalar(kind)
 
 
 def _join_views(a: ViewKind, b: ViewKind) -> ViewKind:
@@ -205,12 +207,14 @@ def build(kind: Kind, values: Iterator[Value]) -> Any:
         return tuple([x or next(values) for x in fixed])
 
     match kind:
+        case None:
+            return UNSET
         case DType():
             return next(values)
         case WholeKind(real):
             return Whole(next(values), build(real, values))
         case TupleKind(cls, elements):
-            return rebuild(cls, [build(x, values) if x else UNSET for x in elements])
+            return rebuild(cls, [build(x, values) for x in elements])
         case ViewKind():
             shape, windows = filled(kind.shape), []
             for (root, rank, moves, _), fixed in kind.windows.items():
@@ -312,7 +316,7 @@ def load(e: Emitter, element: View) -> Number:
         if len(known) == root.ndim and all(map(_is_index, known, root.data.shape)):
             value: Value = Const(root.dtype.computed, root.data[known].item())
         else:
-            value = e.load(root, indices)
+            value = e.load(root, indices) if root.data.size else Const(root.dtype.computed, 0)
         # NumPy makes tables of doubles by default, which must not widen float32 data.
         return WeakFloat(e.cast(value, F32), value) if value.type is F64 else value
 

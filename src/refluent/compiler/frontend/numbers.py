@@ -162,6 +162,7 @@ def cast(e: Emitter, x: Number, dtype: DType) -> Value:
     elif dtype.is_integer and dtype.bits < 64:
         spare = 64 - dtype.bits
         value = value & dtype.limits[1] if dtype.is_unsigned else value << spare >> spare
+        e.narrowed[id(value.value)] = (value.value, dtype.bits)
     return value.value
 
 

@@ -86,7 +86,7 @@ class Scope:
         pairs = {name: [after(layer, name) for layer in layers] for name in layers[0] | layers[1]}
         pairs = {name: pair for name, pair in pairs.items() if pair != [Unread.ANY] * 2}
         outcome, *merged = merge(self.e, condition, blocks, [outcomes, *pairs.values()])
-        self.update({name: x for name, x in zip(pairs, merged, strict=True) if x is not None})
+        self.update(dict(zip(pairs, merged, strict=True)))
         return outcome
 
     def loop(

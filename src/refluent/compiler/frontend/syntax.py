@@ -72,7 +72,7 @@ def assigned_names(roots: Sequence[ast.AST]) -> list[str]:
 def signature(definition: ast.FunctionDef | ast.Lambda) -> Signature:
     """Its defaults are expressions."""
     spec = definition.args
-    kinds = [Parameter.POSITIONAL_ONLY] * len(spec.posonlyargs)
+    kinds: list[Any] = [Parameter.POSITIONAL_ONLY] * len(spec.posonlyargs)
     kinds += [Parameter.POSITIONAL_OR_KEYWORD] * len(spec.args)
     defaults = [None] * (len(kinds) - len(spec.defaults)) + spec.defaults
     rows = [

@@ -1,6 +1,7 @@
 """The functions and values that kernels can use, by qualified name. Each module adds its own."""
 
 from refluent.compiler.frontend.intrinsics import (  # noqa: F401
+    bits,
     collectives,
     mathematics,
     memory,
@@ -15,7 +16,7 @@ from refluent.compiler.frontend.intrinsics.registry import (
     Intrinsic,
     Routine,
     is_intrinsic,
-    refusal,
+    substitute,
 )
 
-__all__ = ["FUNCTIONS", "VALUES", "Intrinsic", "Routine", "is_intrinsic", "refusal"]
+__all__ = ["FUNCTIONS", "VALUES", "Intrinsic", "Routine", "is_intrinsic", "substitute"]

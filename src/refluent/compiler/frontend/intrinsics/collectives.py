@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from refluent.compiler.builder import Term
 from refluent.compiler.dtypes import BOOL, I64
 from refluent.compiler.frontend.arithmetic import truth
 from refluent.compiler.frontend.emitter import Emitter
-from refluent.compiler.frontend.intrinsics.registry import FUNCTIONS, intrinsic
+from refluent.compiler.frontend.intrinsics.bits import ffs
+from refluent.compiler.frontend.intrinsics.registry import FUNCTIONS, Intrinsic, intrinsic, routine
 from refluent.compiler.frontend.items import NONE, Item, WeakFloat, Whole
 from refluent.compiler.frontend.numbers import as_bool, as_float, as_integer
 from refluent.compiler.frontend.views import integer, number
@@ -114,3 +116,22 @@ for _name, _mode, _source in (
 ):
     _doc = f"`{_name}(mask, value, n)`: the value in lane `{_source}`, or else this lane's own."
     FUNCTIONS[f"simt.{_name}"] = _shuffle(_mode, _doc)
+
+ballot, shfl_sync = Intrinsic("simt.ballot_sync"), Intrinsic("simt.shfl_sync")
+
+
+@routine("simt.match_any_sync")
+def match_any_sync(mask: int, value: Any) -> int:
+    """`match_any_sync(mask, value)`: a bit for each lane that has the same value as this one."""
+    same = 0
+    for lane in range(32):
+        same |= int(shfl_sync(mask, value, lane) == value) << lane
+    return same & ballot(mask, True)
+
+
+@routine("simt.match_all_sync")
+def match_all_sync(mask: int, value: Any) -> tuple[int, bool]:
+    """`match_all_sync(mask, value)`: `(mask, True)` if all lanes agree, or else `(0, False)`."""
+    present = ballot(mask, True)
+    agree = ballot(mask, shfl_sync(mask, value, ffs(present) - 1) != value) == 0
+    return (mask if agree else 0), agree

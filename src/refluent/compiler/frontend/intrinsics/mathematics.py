@@ -120,12 +120,6 @@ def detach_(e: Emitter, value: Item) -> Item:
     return detach(e, number(e, value))
 
 
-@intrinsic("simt.popc", "method.bit_count")
-def popc(e: Emitter, x: Item) -> Item:
-    """`popc(x)`: how many of the 64 bits of `x` are set."""
-    return e.apply("popcount", integer(e, x, "The operand of popc"))
-
-
 @intrinsic("numpy.finfo", "numpy.iinfo", "torch.finfo", "torch.iinfo")
 def limits(e: Emitter, dtype: Item) -> Item:
     element = element_type(e, dtype)

@@ -119,9 +119,10 @@ def length(e: Emitter, sequence: Item) -> Item:
 
 @intrinsic("builtins.range", "numba.prange")
 def range_(e: Emitter, start: Item, stop: Item = NONE, step: Item = ONE) -> Item:
-    bounds = (ZERO, start) if stop == NONE else (start, stop)
-    first, last = (views.integer(e, x, "A bound of range()") for x in bounds)
-    stride = views.checked_step(e, step)
+    """As in Numba, a float is truncated."""
+    given = (ZERO, start, step) if stop == NONE else (start, stop, step)
+    first, last, stride = (as_integer(e, views.number(e, x)) for x in given)
+    stride = views.checked_step(e, stride)
     return Range(first, stride, views.count_steps(e, first, last, stride))
 
 

@@ -54,6 +54,7 @@ class Intrinsic:
 
     _made: ClassVar[dict[str, Intrinsic]] = {}
     path: str
+    __name__: str
 
     def __new__(cls, path: str) -> Intrinsic:
         if path not in cls._made:
@@ -79,17 +80,16 @@ class Intrinsic:
         return self.path
 
 
-def refusal(name: str, noun: str, equivalent: str | None) -> tuple[str, str]:
-    """The reason and the remedy for calling something that is not in the language."""
+def substitute(name: str) -> str | None:
+    """What to use in place of a function that is not in the language."""
     last = name.rpartition(".")[2]
     if last in _ALLOCATORS:
-        remedy = "Declare a simt.local.array(shape, dtype), and fill it."
-    elif "xoroshiro" in last or last in ("rand", "random", "randn", "uniform", "normal"):
-        remedy = "Use simt.random.uniform(seed, index) or simt.random.normal(seed, index)."
-    elif last == "this_grid":
-        remedy = "Blocks cannot wait for each other: split the kernel into two launches there."
-    elif equivalent:
-        remedy = f"Use {equivalent}."
-    else:
-        remedy = "Write it as a device function, or compute it before the launch."
-    return f"{noun} cannot be called in a kernel.", remedy
+        return "Declare a simt.local.array(shape, dtype), and fill it."
+    if "xoroshiro" in last or last in ("rand", "random", "randn", "uniform", "normal"):
+        return "Use simt.random.uniform(seed, index) or simt.random.normal(seed, index)."
+    if last in ("cg", "this_grid"):
+        return "Blocks cannot wait for each other: split the kernel into two launches there."
+    if last == "fp16":
+        return "Use the ordinary operators, which compute float16 data in float32."
+    options = (f"{package}.{last}" for package in ("builtins", "math", "numpy", "simt"))
+    return next((f"Use {x.removeprefix('builtins.')}." for x in options if x in FUNCTIONS), None)

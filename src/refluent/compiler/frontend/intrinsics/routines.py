@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
-from refluent.compiler.frontend.intrinsics import collectives, mathematics, threads  # noqa: F401
+from refluent.compiler.frontend.intrinsics import mathematics  # noqa: F401
 from refluent.compiler.frontend.intrinsics.registry import Intrinsic, routine
 
-ballot_sync, shfl_sync = Intrinsic("simt.ballot_sync"), Intrinsic("simt.shfl_sync")
-detach, fma, popc = Intrinsic("simt.detach"), Intrinsic("simt.fma"), Intrinsic("simt.popc")
+detach, fma = Intrinsic("simt.detach"), Intrinsic("simt.fma")
 
 # Classifying and taking apart floats.
 
@@ -166,6 +166,21 @@ def logical_not(a: Any) -> bool:
     return not a
 
 
+@routine("cmath.rect")
+def rect(r: float, phi: float) -> complex:
+    return complex(r * math.cos(phi), r * math.sin(phi))
+
+
+@routine("cmath.phase", "numpy.angle")
+def phase(z: complex) -> float:
+    return math.atan2(z.imag, z.real)
+
+
+@routine("cmath.exp")
+def complex_exp(z: complex) -> complex:
+    return rect(math.exp(z.real), z.imag)
+
+
 # Integers.
 
 
@@ -230,41 +245,6 @@ def comb(n: int, k: int) -> int:
             raise OverflowError("the result does not fit in 64 bits")
         ways = ways // common * factor
     return ways
-
-
-@routine("method.bit_length")
-def bit_length(x: int) -> int:
-    return 64 - clz(abs(x))
-
-
-@routine("simt.clz")
-def clz(x: int, bits: int = 64) -> int:
-    """`clz(x, bits=64)`: the number of zeros above the highest set bit of the low `bits`."""
-    x &= (1 << bits) - 1
-    for shift in (1, 2, 4, 8, 16, 32):
-        x |= x >> shift
-    return bits - popc(x)
-
-
-@routine("simt.ffs")
-def ffs(x: int) -> int:
-    """`ffs(x)`: the place of the lowest set bit, counting from 1, or 0 if there is none."""
-    return popc(x ^ (x - 1)) if x else 0
-
-
-@routine("simt.brev")
-def brev(x: int, bits: int = 64) -> int:
-    """`brev(x, bits=64)`: the low `bits` of `x` in reverse order."""
-    for shift, mask in (
-        (1, 0x5555555555555555),
-        (2, 0x3333333333333333),
-        (4, 0x0F0F0F0F0F0F0F0F),
-        (8, 0x00FF00FF00FF00FF),
-        (16, 0x0000FFFF0000FFFF),
-        (32, 0x00000000FFFFFFFF),
-    ):
-        x = (x >> shift & mask) | (x & mask) << shift
-    return x >> (64 - bits) & (1 << bits) - 1
 
 
 # Reductions, by one thread.
@@ -347,47 +327,29 @@ def all_of(iterable: Any) -> bool:
     return holds
 
 
+@routine()
+def fold(combine: Any, a: Any, result: Any) -> Any:
+    """Over all axes of an array. The recursion ends while compiling."""
+    for x in a:
+        result = combine(result, x) if a.ndim == 1 else fold(combine, x, result)
+    return result
+
+
 @routine("method.sum", "numpy.sum")
 def array_sum(a: Any) -> Any:
-    return sum(a.flat)
+    return fold(operator.add, a, 0)
 
 
 @routine("method.mean", "numpy.mean")
 def array_mean(a: Any) -> Any:
-    return sum(a.flat) / a.size
+    return array_sum(a) / a.size
 
 
 @routine("method.min", "numpy.min", "numpy.amin")
 def array_min(a: Any) -> Any:
-    best = a.flat[0]
-    for x in a.flat:
-        best = minimum(best, x)
-    return best
+    return fold(minimum, a, a[(0,) * a.ndim])
 
 
 @routine("method.max", "numpy.max", "numpy.amax")
 def array_max(a: Any) -> Any:
-    best = a.flat[0]
-    for x in a.flat:
-        best = maximum(best, x)
-    return best
-
-
-# Warps.
-
-
-@routine("simt.match_any_sync")
-def match_any_sync(mask: int, value: Any) -> int:
-    """`match_any_sync(mask, value)`: a bit for each lane that has the same value as this one."""
-    same = 0
-    for lane in range(32):
-        same |= int(shfl_sync(mask, value, lane) == value) << lane
-    return same & ballot_sync(mask, True)
-
-
-@routine("simt.match_all_sync")
-def match_all_sync(mask: int, value: Any) -> tuple[int, bool]:
-    """`match_all_sync(mask, value)`: `(mask, True)` if all lanes agree, or else `(0, False)`."""
-    present = ballot_sync(mask, True)
-    agree = ballot_sync(mask, shfl_sync(mask, value, ffs(present) - 1) != value) == 0
-    return (mask if agree else 0), agree
+    return fold(maximum, a, a[(0,) * a.ndim])
