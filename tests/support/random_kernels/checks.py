@@ -116,12 +116,12 @@ class _Trial:
             arrays[name][...] = np.frompyfunc(Dual, 2, 1)(arrays[name], tangent.numpy())
         run_as_python(self.program, arrays)
 
-        def part(name, field):
-            numbers = [getattr(dual(x), field) for x in arrays[name].flat]
+        def tensor(name, part):
+            numbers = [part(x) for x in arrays[name].flat]
             return torch.tensor(numbers, dtype=torch.float64).view(arrays[name].shape)
 
-        values = {name: part(name, "value") for name in arrays}
-        tangents = {name: part(name, "tangent") for name in self.direction}
+        values = {name: tensor(name, lambda x: getattr(x, "value", x)) for name in arrays}
+        tangents = {name: tensor(name, lambda x: dual(x).tangent) for name in self.direction}
         return _in_order(values, values.get("keys")), _in_order(tangents, values.get("keys"))
 
     def placed(self, tensors):

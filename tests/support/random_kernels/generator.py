@@ -139,9 +139,7 @@ class _Kernel(Statements):
     def draw_buffers(self):
         spaces = ["global"] * self.between(1, 2) + ["local"] * self.chance(0.35)
         if self.weights.keys() & {"barrier", "exchange", "tree"}:
-            # With a counter in play, such an exchange cannot be told from one between blocks.
-            exchanges = ["shared"] * 2 + ["block"] * ("take_slot" not in self.weights)
-            spaces += [self.pick(*exchanges) for _ in range(self.between(1, 2))]
+            spaces += [self.pick("shared", "shared", "block") for _ in range(self.between(1, 2))]
         return [self.draw_buffer(space) for space in spaces]
 
     def draw_buffer(self, space):

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable
 
-from refluent.compiler.analysis.flow import contains, nested
+from refluent.compiler.analysis.flow import contains, deciders, merges, nested, reachable
 from refluent.compiler.ir import COLLECTIVES, FOREVER, Array, Block, Op, Space
 
 WRITES = frozenset({"store", "atomic"})
+
+_TESTS = frozenset({"if", "select", "cast", "eq", "ne", "lt", "le", "and", "or", "not"})
 
 
 def storage(array: Array) -> Hashable:
@@ -22,20 +25,46 @@ def written(block: Block) -> set[Hashable]:
     return {storage(op.array) for op in block.walk() if op.name in WRITES}
 
 
+def influences(block: Block) -> dict[object, list[object]]:
+    """What each value, operation and storage can affect, through data, memory or control.
+
+    An operation is affected by what decides whether it runs, and by its operands.
+    """
+    edges: dict[object, list[object]] = defaultdict(list)
+    for op in block.walk():
+        for value in deciders(op):
+            edges[value].append(op)
+        for source, target in merges(op):
+            edges[source].append(target)
+        edges[op] += (*op.results, *(inner for body in op.blocks for inner in body.ops))
+        if op.name in WRITES:
+            edges[op].append(storage(op.array))
+        if op.array is not None:
+            edges[storage(op.array)] += op.results
+    return edges
+
+
 def polls(op: Op, changing: set[Hashable]) -> list[Op]:
-    """If `op` is a loop that can only be waiting for another thread, the loads that it repeats."""
+    """If `op` is a loop that only another thread can end, the loads by which it would find out."""
     if op.name != "loop" or op.operands[0] != FOREVER or contains(op, COLLECTIVES):
         return []
     (body,) = op.blocks
-    repeated = []
+    repeated, progress = [], [body.params[0]]
     moving = set(body.params)
     for inner in body.walk():
         if inner.blocks or not moving.isdisjoint(inner.operands):
             moving.update(inner.results, *(block.params for block in inner.blocks))
+            progress += () if inner.name in _TESTS else inner.results
         elif inner.name == "load" and inner.array.space is not Space.LOCAL:
             repeated.append(inner)
     changed_by_others = changing - written(body)
-    return [load for load in repeated if storage(load.array) in changed_by_others]
+    repeated = [load for load in repeated if storage(load.array) in changed_by_others]
+    if not repeated:
+        return []
+    edges, go_on = influences(Block(ops=[op])), body.results[0]
+    if go_on in reachable(progress, edges):
+        return []
+    return [load for load in repeated if go_on in reachable([load], edges)]
 
 
 def load_timing(block: Block) -> tuple[set[Op], set[Op]]:

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import product
 
-from refluent.compiler.analysis.flow import uses
-from refluent.compiler.analysis.memory import polls, storage, written
+from refluent.compiler.analysis.flow import reachable, uses
+from refluent.compiler.analysis.memory import influences, polls, storage, written
 from refluent.compiler.analysis.ownership import Ownership
 from refluent.compiler.derivatives.activity import Activity
 from refluent.compiler.derivatives.rules import SELECTING
@@ -36,13 +36,25 @@ def order_dependent(function: Function) -> list[Op]:
         return []
     accesses = _by_array(ops)
     ownership = Ownership(function)
-    after_signal = set(_loads_after(function.body, signals, [False, False]))
+    after_signal = _loads_told_by(function.body, signals)
     for op in ops:
         if op.name == "load" and storage(op.array) in changing:
             exposed = op in after_signal or storage(op.array) in contested
             if exposed and not ownership.private(accesses[op.array]):
                 found.append(op)
     return list(dict.fromkeys(found))
+
+
+def _loads_told_by(body: Block, signals: set[Op]) -> set[Op]:
+    """The loads that may rely on a signal to know that another thread has written.
+
+    They follow a fence or a wait for the signal, or the signal decides whether and where they read.
+    A load that would happen just the same without it needs a barrier, or else it is a race.
+    """
+    affected = reachable(signals, influences(body))
+    waits = {op for op in body.walk() if op.name in ("fence", "loop") and op in affected}
+    decided = {op for op in _loads_after(body, signals, [False, False]) if op in affected}
+    return decided.union(_loads_after(body, waits, [False, False]))
 
 
 def _loads_after(block: Block, signals: set[Op], signalled: list[bool]) -> Iterator[Op]:
