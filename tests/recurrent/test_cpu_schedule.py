@@ -1,11 +1,13 @@
-"""How the cpu schedule shares a run among threads."""
+"""The cpu schedule on several threads, and with other compilers and instruction sets."""
 
 import pytest
 import torch
-from support.random_programs import assert_matches, expected_after
-from support.step_programs import block_diagonal, lstm
+from support.cpu_toolchains import toolchain
+from support.random_programs import assert_matches, check_run, expected_after
+from support.step_programs import attention, block_diagonal, lstm
 
-from refluent.recurrent.schedules.cpu import CPU
+from refluent.backends.cpu import runtime
+from refluent.recurrent.schedules.cpu import CPU, schedule
 
 HOST = torch.device("cpu")
 
@@ -51,3 +53,15 @@ def test_threads_change_no_bit(example, batch, shares_products, threads):
 def test_small_runs_wake_no_threads(threads):
     threads(3)
     assert CPU.prepare(lstm(70, torch.float32).program, HOST).share(steps=1, batch=4).threads == 1
+
+
+@pytest.mark.parametrize("name", ["plain", "zig"])
+def test_other_toolchains(name, monkeypatch):
+    chosen = toolchain(name)
+    for module in (runtime, schedule):
+        monkeypatch.setattr(module, "find_toolchain", lambda: chosen)
+    monkeypatch.setattr(schedule, "_loop", schedule._loop.__wrapped__)
+    for example in (attention(22, torch.float16), block_diagonal(22, torch.float64)):
+        runner = CPU.prepare(example.program, HOST)
+        for batch in (2, 5):
+            check_run(example, runner, HOST, steps=3, batch=batch)

@@ -1,0 +1,26 @@
+"""The stepwise schedule's kernels, through each vendor's real compiler."""
+
+import pytest
+import torch
+from support.gpu_toolchains import amd_metadata, assert_launcher_fits, installed_target
+from support.step_programs import attention, two_stage
+
+from refluent.compiler.passes import lower, optimise
+from refluent.recurrent.schedules.stepwise.addresses import writer_kernel
+from refluent.recurrent.schedules.stepwise.kernels import build_kernels
+from refluent.recurrent.schedules.stepwise.layout import Layout
+
+
+@pytest.mark.parametrize("name", ["sm_90", "gfx942"])
+def test_kernels_compile(name):
+    target, functions = installed_target(name), [writer_kernel()]
+    for example in (two_stage(20, torch.float16), attention(300, torch.bfloat16)):
+        kernels = build_kernels(Layout(example.program, factor_dtype=lambda dtype: dtype))
+        functions += [kernel.function for kernel in kernels]
+    for function in functions:
+        kernel = lower(optimise(function), is_gpu=True).kernel
+        binary = target.compile(kernel).binary
+        assert binary.startswith(b"\x7fELF")
+        if name.startswith("gfx"):
+            (metadata,) = amd_metadata(binary).values()
+            assert_launcher_fits(kernel, target, metadata)
