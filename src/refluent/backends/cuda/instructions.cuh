@@ -1,0 +1,151 @@
+// NVIDIA instructions that C++ cannot spell, for kernels written as source. They need Ampere.
+
+template <int Count> struct alignas(4 * Count) Words { u32 at[Count]; };
+
+// For storage only, like f16: a float32 whose last 13 bits are zero.
+enum class tf32 : u32 {};
+
+template <> RF_INLINE tf32 rf_narrow<tf32, float>(float x) {
+  u32 y;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(y) : "f"(x));
+  return tf32(y);
+}
+
+RF_INLINE char* shared_memory() {
+  extern __shared__ __attribute__((aligned(128))) char all_shared_memory[];
+  return all_shared_memory;
+}
+
+RF_INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// The same number, which stays in a register. Left alone, the assembler saves registers by working
+// out addresses again in every round of a loop. All lanes must call it together.
+RF_INLINE u32 pinned(u32 number) { return __shfl_sync(~0u, number, threadIdx.x); }
+
+// The same word or pointer, about which the compiler may assume nothing from here on.
+RF_INLINE u32 afresh(u32 word) {
+  asm volatile("" : "+r"(word));
+  return word;
+}
+
+RF_INLINE char* afresh(char* global) {
+  u64 address = __cvta_generic_to_global(global);
+  asm("" : "+l"(address));
+  return (char*)__cvta_global_to_generic(address);
+}
+
+// Global memory
+
+// A load that stays where it is written, however long before its use. It zero-extends, and gives 0
+// unless it is `wanted`.
+template <class T> RF_INLINE u32 load_early(const T* source, bool wanted) {
+  u32 bits;
+#define RF_LOAD(type)                                                                              \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; mov.u32 %0, 0; @p ld.global.nc." type " %0, [%1]; }" \
+               : "=r"(bits) : "l"(source), "r"(u32(wanted)))
+  if constexpr (sizeof(T) == 1) RF_LOAD("u8");
+  if constexpr (sizeof(T) == 2) RF_LOAD("u16");
+  if constexpr (sizeof(T) == 4) RF_LOAD("u32");
+  return bits;
+}
+
+RF_INLINE void prefetch(const void* source, bool wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(source), "r"(u32(wanted)));
+}
+
+// Starts to copy 16 bytes to shared memory, past the L1 cache.
+RF_INLINE void start_copy(void* target, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
+}
+
+RF_INLINE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+RF_INLINE void increment_releasing(u32* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+RF_INLINE u32 load_acquiring(const u32* counter) {
+  u32 value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
+// Tensor cores. Lane 4 * g + q of a warp holds:
+//   of a 16 x 32-byte left factor, word q of rows g and g + 8, and then word q + 4 of both;
+//   of a right factor of 8 columns, words q and q + 4 of column g;
+//   of the 16 x 8 sums, columns 2 * q and 2 * q + 1 of row g, and then of row g + 8.
+
+// Lane 8 * m + g points at 16 bytes of shared memory, whose word q becomes word m of lane 4 * g + q.
+RF_INLINE Words<4> load_matrices(const void* source) {
+  Words<4> words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
+               : "r"(shared_address(source))
+               : "memory");
+  return words;
+}
+
+#define RF_MULTIPLY_ADD(Factor, shape)                                                             \
+  RF_INLINE void multiply_add(Factor, float (&sums)[4], Words<4> left, Words<2> right) {           \
+    asm volatile("mma.sync.aligned." shape ".row.col.f32." #Factor "." #Factor ".f32 "             \
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                      \
+                 : "r"(left.at[0]), "r"(left.at[1]), "r"(left.at[2]), "r"(left.at[3]),             \
+                   "r"(right.at[0]), "r"(right.at[1]));                                            \
+  }
+RF_MULTIPLY_ADD(f16, "m16n8k16")
+RF_MULTIPLY_ADD(bf16, "m16n8k16")
+RF_MULTIPLY_ADD(tf32, "m16n8k8")
+
+// Clusters. A barrier in shared memory goes through phases, each of which ends once `expect_bytes`
+// has been called and that many bytes have been stored.
+
+#if __CUDA_ARCH__ >= 900
+
+// Between blocks, it orders only the creation of barriers.
+RF_INLINE void synchronize_cluster() {
+  __syncthreads();
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+RF_INLINE void create_barrier(u64* barrier) {
+  asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;"
+               ::"r"(shared_address(barrier)) : "memory");
+}
+
+RF_INLINE void expect_bytes(u64* barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
+               ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
+}
+
+RF_INLINE bool has_phase_ended(u64* barrier, u32 parity) {
+  u32 ended;
+  asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+               : "=r"(ended) : "r"(shared_address(barrier)), "r"(parity) : "memory");
+  return ended;
+}
+
+// What to add to a shared address to get the same place in another block of the cluster.
+RF_INLINE u32 distance_to_block(u32 block) {
+  const u32 here = shared_address(shared_memory());
+  u32 there;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(there) : "r"(here), "r"(block));
+  return there - here;
+}
+
+// Stores to `target` as it lies in another block, and counts the bytes on that block's `barrier`.
+template <int Count> RF_INLINE void store_in_block(u32 distance, void* target, Words<Count> words, u64* barrier) {
+  const u32 to = shared_address(target) + distance, counter = shared_address(barrier) + distance;
+#define RF_STORE "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
+  if constexpr (Count == 1)
+    asm volatile(RF_STORE ".b32 [%0], %2, [%1];" ::"r"(to), "r"(counter), "r"(words.at[0]) : "memory");
+  if constexpr (Count == 2)
+    asm volatile(RF_STORE ".v2.b32 [%0], {%2, %3}, [%1];"
+                 ::"r"(to), "r"(counter), "r"(words.at[0]), "r"(words.at[1]) : "memory");
+  if constexpr (Count == 4)
+    asm volatile(RF_STORE ".v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
+                 ::"r"(to), "r"(counter), "r"(words.at[0]), "r"(words.at[1]), "r"(words.at[2]), "r"(words.at[3])
+                 : "memory");
+}
+
+#endif

@@ -1,0 +1,125 @@
+// A block's part of a product's weights, which stays on the chip, and multiplying by it.
+//
+// `Shape` is generated from a `ProductLayout`. The block's matrix is OUTPUTS x INPUTS. Its warps
+// form an OUTPUT_WARPS x INPUT_WARPS grid, and each takes BANDS bands of 32 outputs by CHUNKS chunks
+// of 64 bytes of inputs. A band by a chunk is 2 x 2 fragments, the left factors of tensor cores.
+
+constexpr int BAND = 32, PIECE_BYTES = 16, CHUNK_PIECES = 4;
+
+// Where a thread's fragments lie in the block's matrix.
+template <class Shape> struct Place {
+  int lane, output_warp, input_warp;
+
+  RF_INLINE Place(u32 thread)
+      : lane(thread % 32), output_warp(thread / 32 % Shape::OUTPUT_WARPS), input_warp(thread / 32 / Shape::OUTPUT_WARPS) {}
+
+  RF_INLINE int band_start(int band) const { return (band * Shape::OUTPUT_WARPS + output_warp) * BAND; }
+  RF_INLINE int first_piece(int chunk) const { return (input_warp * Shape::CHUNKS + chunk) * CHUNK_PIECES; }
+
+  // Outputs are dealt so that the sums which a thread ends with are those of four neighbours.
+  RF_INLINE int first_output(int band) const { return band_start(band) + lane / 4 * 4; }
+  RF_INLINE int first_row() const { return lane % 4 * 2; }
+};
+
+// A float32 as the sum of two TF32s, which keeps 22 of its 24 bits.
+template <int Count> struct Halves {
+  Words<Count> high, low;
+
+  RF_INLINE Halves(Words<Count> words) {
+    UNROLLED for (int n = 0; n < Count; ++n) {
+      const u32 word = afresh(words.at[n]);  // There are no registers to keep the weights' halves in.
+      high.at[n] = (word + 0x1000) & 0xffffe000;
+      low.at[n] = rf_bitcast<u32>(rf_bitcast<float>(word) - rf_bitcast<float>(high.at[n]));
+    }
+  }
+};
+
+template <class Shape> struct Matrix {
+  using Factor = typename Shape::Factor;
+  static constexpr int FRAGMENTS = Shape::BANDS * Shape::CHUNKS * 4;
+
+  RF_INLINE void load(const char* workspace) {
+    const Words<4>* packed = (const Words<4>*)(workspace + Shape::PACKED_AT) + own_block() * FRAGMENTS * THREADS;
+    UNROLLED for (int n = 0; n < FRAGMENTS; ++n) {
+      (n < Shape::IN_REGISTERS ? held[n] : stored(n)) = packed[n * THREADS + threadIdx.x];
+    }
+    const Place<Shape> place(threadIdx.x);
+    own_operands = pinned(place.lane % 8 * Shape::OPERAND_STRIDE + (place.first_piece(0) + place.lane / 8) * PIECE_BYTES);
+  }
+
+  // Multiplies ROWS rows of operands, OPERAND_STRIDE bytes apart in shared memory. Each result goes
+  // to `deliver(band, rows after the first, sums)`, as four outputs' sums over a warp's inputs.
+  template <class Deliver> RF_INLINE void multiply(const char* operands, Deliver deliver) const {
+    const Place<Shape> place(threadIdx.x);
+    if (Shape::OUTPUT_WARPS * Shape::INPUT_WARPS * 32 < THREADS && place.input_warp >= Shape::INPUT_WARPS) return;
+    UNROLLED for (int band = 0; band < Shape::BANDS; ++band) {
+      const bool is_whole = (band + 1) * Shape::OUTPUT_WARPS * BAND <= Shape::OUTPUTS;
+      if (!is_whole && place.band_start(band) >= Shape::OUTPUTS) break;
+      Sums sums[TILES][2] = {};
+      UNROLLED for (int chunk = 0; chunk < Shape::CHUNKS; ++chunk) {
+        add_chunk(sums, operands, place, band, chunk);
+      }
+      if (!is_whole && place.first_output(band) >= Shape::OUTPUTS) continue;
+      UNROLLED for (int tile = 0; tile < TILES; ++tile) {
+        UNROLLED for (int column = 0; column < 2; ++column) {
+          float outputs[4];
+          UNROLLED for (int n = 0; n < 4; ++n) outputs[n] = sums[tile][n / 2].total(n % 2 * 2 + column);
+          deliver(band, 8 * tile + column, outputs);
+        }
+      }
+    }
+  }
+
+ private:
+  Words<4> held[Shape::IN_REGISTERS ? Shape::IN_REGISTERS : 1];
+  u32 own_operands;
+
+  static RF_INLINE Words<4>& stored(int n) {
+    return ((Words<4>*)(shared_memory() + Shape::STORED_AT))[(n - Shape::IN_REGISTERS) * THREADS + threadIdx.x];
+  }
+
+  // Two chains of additions hide each other's latency. In float32, the second takes the small terms.
+  struct Sums {
+    static constexpr bool HAS_SECOND = Shape::SPLITS || TILES == 1;
+    float first[4], second[4];
+
+    RF_INLINE float total(int n) const { return HAS_SECOND ? first[n] + second[n] : first[n]; }
+
+    RF_INLINE void add(int half, Words<4> weights, Words<2> operands) {
+      multiply_add(Factor(), HAS_SECOND && half ? second : first, weights, operands);
+    }
+
+    RF_INLINE void add(int, const Halves<4>& weights, const Halves<2>& operands) {
+      multiply_add(tf32(), second, weights.low, operands.high);
+      multiply_add(tf32(), first, weights.high, operands.high);
+      multiply_add(tf32(), second, weights.high, operands.low);
+    }
+  };
+
+  template <int Count> static RF_INLINE auto factor(Words<Count> words) {
+    if constexpr (Shape::SPLITS) return Halves<Count>(words);
+    else return words;
+  }
+
+  RF_INLINE void add_chunk(Sums (&sums)[TILES][2], const char* operands, Place<Shape> place, int band, int chunk) const {
+    constexpr int PIECES = Shape::INPUTS * sizeof(Factor) / PIECE_BYTES;
+    const int piece = place.first_piece(chunk) + place.lane / 8;
+    const bool is_whole = ((Shape::INPUT_WARPS - 1) * Shape::CHUNKS + chunk + 1) * CHUNK_PIECES <= PIECES;
+    Words<4> loaded[TILES];
+    UNROLLED for (int tile = 0; tile < TILES; ++tile) {
+      const char* source = operands + own_operands + 8 * tile * Shape::OPERAND_STRIDE + chunk * CHUNK_PIECES * PIECE_BYTES;
+      loaded[tile] = load_matrices(is_whole || piece < PIECES ? source : shared_memory() + ZEROS_AT);
+    }
+    UNROLLED for (int half = 0; half < 2; ++half) {
+      const int n = (band * Shape::CHUNKS + chunk) * 4 + half * 2;
+      const auto upper = factor(fragment(n)), lower = factor(fragment(n + 1));
+      UNROLLED for (int tile = 0; tile < TILES; ++tile) {
+        const auto right = factor(Words<2>{loaded[tile].at[2 * half], loaded[tile].at[2 * half + 1]});
+        sums[tile][0].add(half, upper, right);
+        sums[tile][1].add(half, lower, right);
+      }
+    }
+  }
+
+  RF_INLINE Words<4> fragment(int n) const { return n < Shape::IN_REGISTERS ? held[n] : stored(n); }
+};

@@ -1,0 +1,134 @@
+"""Which programs and devices the persistent kernels take, and launching them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from refluent.backends import device_for
+from refluent.backends.cuda import CudaDevice, SourceKernel
+from refluent.recurrent import program as steps
+from refluent.recurrent.program import StepProgram
+from refluent.recurrent.schedules.persistent.choice import Chip, cycles, fitting_layouts
+from refluent.recurrent.schedules.persistent.layout import THREADS, Layout, ceil_div
+from refluent.recurrent.schedules.persistent.source import (
+    PACK_KERNEL,
+    RUN_KERNEL,
+    TYPE_NAMES,
+    write_source,
+)
+
+_FIRST_CAPABILITY = (8, 0)
+_MOST_TENSORS = 120  # A launch takes 4 KB of arguments.
+_BLOCK = (THREADS, 1, 1)
+
+
+class PersistentSchedule:
+    """All steps in one launch, whose blocks work together in clusters or as a cooperative grid."""
+
+    def __init__(self, name: str, is_cluster: bool) -> None:
+        self.name = name
+        self._is_cluster = is_cluster
+
+    def refusal(self, program: StepProgram, device: torch.device) -> str | None:
+        gpu = device_for(device) if device.type == "cuda" else None
+        if not isinstance(gpu, CudaDevice) or gpu.capability < _FIRST_CAPABILITY:
+            return "it needs an NVIDIA GPU, Ampere or later"
+        if self._is_cluster and not gpu.has_clusters:
+            return "it needs thread-block clusters, which came with Hopper"
+        for dtype in (program.dtype, *(kind.dtype for kind in program.tensors)):
+            if dtype not in TYPE_NAMES:
+                return f"it does not work in {dtype}"
+        if len(program.tensors) > _MOST_TENSORS:
+            return f"a step uses more than {_MOST_TENSORS} tensors"
+        if not fitting_layouts(program, _chip(gpu), self._is_cluster):
+            where = "one cluster" if self._is_cluster else "this GPU"
+            return f"the weights and states do not fit the registers and shared memory of {where}"
+        return None
+
+    def prepare(self, program: StepProgram, device: torch.device) -> _Runner:
+        gpu = device_for(device)
+        assert isinstance(gpu, CudaDevice)
+        return _Runner(fitting_layouts(program, _chip(gpu), self._is_cluster), gpu)
+
+
+CLUSTER = PersistentSchedule("cluster", is_cluster=True)
+GRID = PersistentSchedule("grid", is_cluster=False)
+
+
+class _Runner:
+    """Compiles a layout when a batch size first calls for it."""
+
+    def __init__(self, layouts: list[Layout], gpu: CudaDevice) -> None:
+        load = functools.cache(lambda layout: LoadedLayout(layout, gpu))
+        self._loaded_for = functools.lru_cache(maxsize=1024)(
+            lambda batch: load(min(layouts, key=lambda layout: cycles(layout, batch)))
+        )
+
+    def __call__(self, tensors: Sequence[torch.Tensor], steps: int, batch: int) -> None:
+        self._loaded_for(batch)(tensors, steps, batch)
+
+
+class LoadedLayout:
+    """The kernels of one layout, on one GPU. It is a runner for any T and B."""
+
+    def __init__(self, layout: Layout, gpu: CudaDevice) -> None:
+        team = layout.team
+        self._layout = layout
+        self._device = torch.device("cuda", gpu.index)
+        compiled = gpu.target.compile_source(write_source(layout))
+        parameters = "Q" + "".join(
+            "Qqqq" if isinstance(kind, steps.Weight) else "Qqq" for kind in layout.program.tensors
+        )
+        self._pack = SourceKernel(gpu, compiled, PACK_KERNEL, parameters).launcher()
+        self._run = SourceKernel(gpu, compiled, RUN_KERNEL, parameters + "iii").launcher(
+            cluster=team.blocks if team.is_cluster else None, cooperative=not team.is_cluster
+        )
+        fragments = max((product.fragments for product in layout.products.values()), default=1)
+        self._pack_grid = (team.blocks * fragments, 1, 1)
+
+    def __call__(self, tensors: Sequence[torch.Tensor], steps: int, batch: int) -> None:
+        layout, team = self._layout, self._layout.team
+        workspace = torch.empty(layout.workspace_bytes, dtype=torch.uint8, device=self._device)
+        arguments = [workspace.data_ptr(), *tensor_arguments(layout.program, tensors)]
+        # Clusters wait their turn, but all blocks of a cooperative launch must run at once.
+        rows_per_launch = batch if team.is_cluster else team.rows * team.count
+        for first in range(0, batch, rows_per_launch):
+            end = min(batch, first + rows_per_launch)
+            grid = (ceil_div(end - first, team.rows) * team.blocks, 1, 1)
+            self._pack(self._pack_grid, _BLOCK, 0, arguments)  # It also clears the counters.
+            self._run(grid, _BLOCK, layout.shared_bytes, (*arguments, steps, first, end))
+
+
+def tensor_arguments(program: StepProgram, tensors: Sequence[torch.Tensor]) -> list[int]:
+    """The fields of the kernels' `Tensors`."""
+    arguments: list[int] = []
+    for kind, tensor in zip(program.tensors, tensors, strict=True):
+        address, strides, size = tensor.data_ptr(), tensor.stride(), kind.dtype.itemsize
+        if isinstance(kind, steps.Sequence):
+            arguments += address, strides[0] * size, strides[1] * size
+        elif isinstance(kind, steps.Weight):
+            arguments += address, *strides
+        else:
+            arguments += address, 0, strides[0] * size if isinstance(kind, steps.PerRow) else 0
+    return arguments
+
+
+@functools.cache
+def _chip(gpu: CudaDevice) -> Chip:
+    shared_bytes = gpu.limits.shared_bytes
+
+    @functools.cache
+    def clusters(size: int) -> int:
+        # The driver answers only about a kernel. With all shared memory, this one fills a processor.
+        return _empty_kernel(gpu).active_clusters(size, THREADS, shared_bytes)
+
+    return Chip(gpu.limits.processors, shared_bytes, clusters)
+
+
+@functools.cache
+def _empty_kernel(gpu: CudaDevice) -> SourceKernel:
+    compiled = gpu.target.compile_source('extern "C" __global__ void refluent_empty() {}')
+    return SourceKernel(gpu, compiled, "refluent_empty", "")

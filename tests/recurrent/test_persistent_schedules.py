@@ -1,0 +1,178 @@
+"""The cluster and grid schedules, against the float64 meaning of step programs."""
+
+import pytest
+import torch
+
+from refluent.backends import device_for, target_named
+from refluent.compiler.errors import ToolchainError
+from refluent.recurrent.program import Product, Reduce, Sequence, Weight
+from refluent.recurrent.schedules.persistent import CLUSTER, GRID
+from refluent.recurrent.schedules.persistent.choice import Chip, cycles, fitting_layouts
+from refluent.recurrent.schedules.persistent.layout import Layout, Team
+from refluent.recurrent.schedules.persistent.phases import split_into_phases
+from refluent.recurrent.schedules.persistent.schedule import LoadedLayout
+from refluent.recurrent.schedules.persistent.source import write_source
+from support import step_programs
+from support.step_programs import EXAMPLES, layer_norm_lstm, lstm, lstm_backward
+
+# Each precision's dtype, whether it allows TF32, and the relative error that it may have.
+PRECISIONS = {
+    "float16": (torch.float16, False, 2e-3),
+    "bfloat16": (torch.bfloat16, False, 1.2e-2),
+    "tf32": (torch.float32, True, 1.5e-3),
+    "float32": (torch.float32, False, 2e-6),
+}
+H100 = Chip(processors=132, shared_bytes=232_448, clusters=lambda size: 7 * (16 // size))
+A100 = Chip(processors=108, shared_bytes=166_912, clusters=lambda size: 0)
+
+
+def named(value):
+    return getattr(value, "__name__", None)
+
+
+def example_in(precision, make, size):
+    dtype, allow_tf32, tolerance = PRECISIONS[precision]
+    return make(size, dtype, allow_tf32=allow_tf32), tolerance
+
+
+def best_layout(program, chip, is_cluster, batch):
+    return min(fitting_layouts(program, chip, is_cluster), key=lambda layout: cycles(layout, batch))
+
+
+@pytest.fixture(params=[CLUSTER, GRID], ids=["cluster", "grid"])
+def schedule(request, gpu):
+    if reason := request.param.refusal(lstm(8, torch.float16).program, gpu):
+        pytest.skip(reason)
+    return request.param
+
+
+@pytest.mark.parametrize("number", range(len(EXAMPLES)), ids=map(named, EXAMPLES))
+@pytest.mark.parametrize(("target", "chip"), [("sm_90", H100), ("sm_80", A100)], ids=["90", "80"])
+def test_compiles_without_a_gpu(number, target, chip):
+    example, _ = example_in(list(PRECISIONS)[number % len(PRECISIONS)], EXAMPLES[number], 100)
+    source = write_source(best_layout(example.program, chip, chip is H100, batch=64))
+    try:
+        target_named(target).compiler  # noqa: B018
+    except ToolchainError:
+        pytest.skip("needs NVRTC")
+    assert b"refluent_run_steps" in target_named(target).compile_source(source).binary
+
+
+@pytest.mark.parametrize(
+    ("make", "exchanges"),
+    [
+        (lstm, [[Product]]),
+        (lstm_backward, [[Product]]),
+        (layer_norm_lstm, [[Product], [Reduce], [Reduce], [Reduce], [Reduce]]),
+        (step_programs.attention, [[Product, Product, Reduce], [Reduce], [Reduce]]),
+        (step_programs.elementwise, [[]]),
+    ],
+    ids=named,
+)
+def test_independent_work_shares_an_exchange(make, exchanges):
+    *sending, last = split_into_phases(make(16, torch.float32).program)
+    assert [[type(operation) for operation in phase.sent] for phase in sending] == exchanges
+    assert not last.sent
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "in_cluster", "in_grid"),
+    [
+        (650, torch.float16, True, True),
+        (512, torch.float32, True, True),
+        (1024, torch.float16, False, True),
+        (1024, torch.float32, False, True),
+        (4096, torch.float16, False, False),
+    ],
+)
+@pytest.mark.parametrize("make", [lstm, lstm_backward], ids=named)
+def test_what_fits_an_h100(make, size, dtype, in_cluster, in_grid):
+    program = make(size, dtype).program
+    assert bool(fitting_layouts(program, H100, is_cluster=True)) == in_cluster
+    assert bool(fitting_layouts(program, H100, is_cluster=False)) == in_grid
+
+
+def test_all_batch_sizes_share_a_few_layouts():
+    layouts = fitting_layouts(lstm(256, torch.float16).program, H100, is_cluster=True)
+    chosen = {min(layouts, key=lambda layout: cycles(layout, batch)) for batch in range(1, 513)}
+    assert 1 < len(chosen) <= 6
+
+
+def test_refuses_the_cpu():
+    assert "GPU" in CLUSTER.refusal(lstm(8, torch.float32).program, torch.device("cpu"))
+
+
+def test_refuses_float64_and_weights_that_do_not_fit(schedule, gpu):
+    assert "float64" in schedule.refusal(lstm(8, torch.float64).program, gpu)
+    assert "do not fit" in schedule.refusal(lstm(8192, torch.float16).program, gpu)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("make", EXAMPLES, ids=named)
+def test_matches_the_reference(schedule, gpu, make, precision):
+    example, tolerance = example_in(precision, make, 100)
+    runner = schedule.prepare(example.program, gpu)
+    for steps, batch in [(1, 1), (2, 8), (11, 13)]:
+        assert example.error(runner, steps, batch, gpu) < tolerance
+
+
+@pytest.mark.parametrize(
+    ("size", "batch", "precision"),
+    [(1, 3, "float32"), (20, 3000, "float32"), (256, 300, "tf32"), (650, 70, "float16")],
+)
+@pytest.mark.parametrize("make", [lstm, lstm_backward], ids=named)
+def test_any_size_and_batch(schedule, gpu, make, size, batch, precision):
+    example, tolerance = example_in(precision, make, size)
+    assert example.error(schedule.prepare(example.program, gpu), 6, batch, gpu) < tolerance
+
+
+@pytest.mark.parametrize(("tiles", "slabs"), [(1, 3), (2, 2), (4, 1)])
+@pytest.mark.parametrize("make", [lstm_backward, step_programs.attention], ids=named)
+def test_teams_with_many_rows(schedule, gpu, make, tiles, slabs):
+    example, tolerance = example_in("float32", make, 70)
+    team = Team(schedule is CLUSTER, blocks=3, count=2, tiles=tiles, slabs=slabs)
+    layout = Layout(example.program, split_into_phases(example.program), team)
+    assert example.error(LoadedLayout(layout, device_for(gpu)), 5, 77, gpu) < tolerance
+
+
+def test_any_strides_and_offsets_past_32_bits(schedule, gpu):
+    example = lstm(24, torch.float16)
+    runner = schedule.prepare(example.program, gpu)
+    plain = example.tensors(3, 2, gpu)
+    plain[0] = plain[0][:1].expand_as(plain[0])
+    strided = [
+        tensor.mT.contiguous().mT if isinstance(kind, Weight) else tensor.clone()
+        for kind, tensor in zip(example.program.tensors, plain, strict=True)
+    ]
+    output = min(n for n in example.written if isinstance(example.program.tensors[n], Sequence))
+    strided[output] = torch.empty_strided((3, 2, 24), (24, 2**31, 1), dtype=torch.half, device=gpu)
+    runner(plain, 3, 2)
+    runner(strided, 3, 2)
+    assert all(torch.equal(plain[n], strided[n]) for n in example.written)
+
+
+def test_a_row_of_nan_spoils_no_other(schedule, gpu):
+    example = layer_norm_lstm(20, torch.bfloat16)
+    tensors = example.tensors(4, 5, gpu)
+    tensors[0][:, 2] = torch.nan
+    schedule.prepare(example.program, gpu)(tensors, 4, 5)
+    last = tensors[max(example.written)]
+    assert last.isnan().any(1).tolist() == [False, False, True, False, False]
+
+
+@pytest.mark.parametrize("make", [layer_norm_lstm, lstm_backward], ids=named)
+def test_a_thousand_replays_give_the_same_bits(schedule, gpu, make):
+    example = make(256, torch.bfloat16)
+    runner, tensors = schedule.prepare(example.program, gpu), example.tensors(16, 150, gpu)
+    runner(tensors, 16, 150)
+    first = {n: tensors[n].clone() for n in example.written}
+    differences = torch.zeros((), dtype=torch.int64, device=gpu)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        runner(tensors, 16, 150)
+        for n, expected in first.items():
+            differences += (tensors[n] != expected).sum()
+            tensors[n].zero_()
+    for _ in range(1000):
+        graph.replay()
+    assert differences.item() == 0
