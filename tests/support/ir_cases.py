@@ -168,7 +168,9 @@ def accesses(dtype):
         "local": (local, [integer(0)]),
     }
     for kind in ATOMICS:
-        if (dtype.is_float and kind in INTEGER_ATOMICS) or (dtype is BOOL and kind in ("inc", "dec")):
+        if (dtype.is_float and kind in INTEGER_ATOMICS) or (
+            dtype is BOOL and kind in ("inc", "dec")
+        ):
             continue
         values = (x, Const(x.type, 1)) if kind == "cas" else (x,)
         case.write(

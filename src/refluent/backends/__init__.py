@@ -55,6 +55,16 @@ def target_named(name: str) -> Target:
     )
 
 
+def compiler_of(target: Target) -> str:
+    """Names the compiler that a target uses, for people. Raises `ToolchainError` if it has none."""
+    from refluent.backends.cpu.toolchain import find_toolchain
+    from refluent.backends.gpu import GpuTarget
+
+    if isinstance(target, GpuTarget):
+        return f"{target.compiler.name} {target.compiler.version()} ({target.compiler.path})"
+    return " ".join(find_toolchain().command)
+
+
 def _open(device: torch.device) -> Device:
     if device.type == "cpu":
         from refluent.backends.cpu import CpuDevice

@@ -49,9 +49,9 @@ class GpuTarget(Target):
             options.append(f"-DRF_MAX_THREADS={threads}")
         return self._compile(print_kernel(map_to_hardware(kernel, self.lanes)), options)
 
-    def compile_source(self, source: str) -> Compiled:
+    def compile_source(self, source: str, *, contract: bool = True) -> Compiled:
         """Compiles C++ that was not printed from a kernel. It can use the `prelude`."""
-        return self._compile(source, self.options(contract=True))
+        return self._compile(source, self.options(contract))
 
     def _compile(self, source: str, options: list[str]) -> Compiled:
         source = f"{self.prelude}\n{source}"

@@ -1,0 +1,137 @@
+"""A pytest plugin that compiles for GPUs whatever the tests run on the CPU.
+
+With `REFLUENT_TEST_ALL_TARGETS=1`, every kernel, derivative and stepwise cell that a test loads is
+also compiled for AMD, and some for other architectures. They go to the compiler many at a time,
+because most of its time for a small kernel is spent on starting.
+"""
+
+import dataclasses
+import zlib
+from collections import Counter
+
+import pytest
+from support.gpu_toolchains import ALL_TARGETS, amd_metadata, assert_launcher_fits, installed_target
+
+from refluent.backends import target_named
+from refluent.backends.cpu import CpuDevice
+from refluent.backends.gpu.lanes import map_to_hardware
+from refluent.compiler.c_printer import KERNEL_NAME, print_kernel
+from refluent.compiler.errors import ToolchainError
+from refluent.simt.executable import Executable
+
+ONE_IN = {"gfx942": 1, "gfx90a": 20, "gfx1100": 20, "sm_90": 10}
+BATCH = 50
+
+compiled = Counter()
+
+
+@dataclasses.dataclass
+class Batch:
+    """Kernels that wait to be compiled for one target, each with its source and its test."""
+
+    target: object
+    waiting: list = dataclasses.field(default_factory=list)
+    seen: set = dataclasses.field(default_factory=set)
+
+    def add(self, kernel, test):
+        kernel = map_to_hardware(kernel, self.target.lanes)
+        source = print_kernel(kernel)
+        if source not in self.seen:
+            self.seen.add(source)
+            self.waiting.append((kernel, source, test))
+
+    def flush(self):
+        entries, self.waiting = self.waiting, []
+        if not entries:
+            return
+        try:
+            self.compile(entries)
+        except (ToolchainError, AssertionError):
+            for kernel, source, test in entries:
+                try:
+                    self.compile([(kernel, source, test)])
+                except (ToolchainError, AssertionError) as error:
+                    pytest.fail(f"{kernel.name}, from {test}, fails on {self.target.name}: {error}")
+            raise
+        compiled[self.target.name] += len(entries)
+
+    def compile(self, entries):
+        parts = [
+            f"namespace n{number} {{\n{source.replace(KERNEL_NAME, f'k{number}')}}}\n"
+            for number, (_, source, _) in enumerate(entries)
+        ]
+        binary = self.target.compile_source("".join(parts), contract=False).binary
+        if self.target.name.startswith("gfx"):
+            metadata = amd_metadata(binary)
+            for number, (kernel, _, _) in enumerate(entries):
+                assert_launcher_fits(kernel, self.target, metadata[f"k{number}"])
+
+
+class Collector:
+    """Notes kernels during a test. They are compiled after it, so that it does not notice."""
+
+    def __init__(self, patch):
+        self.batches = [Batch(installed_target(name)) for name in ONE_IN]
+        self.executables, self.others, self.last = [], [], None
+        initialise, load = Executable.__init__, CpuDevice.load
+
+        def note_executable(executable, function, target, **options):
+            initialise(executable, function, target, **options)
+            if not target.is_gpu:
+                self.executables.append((function, options))
+                self.last = executable.lowered.kernel
+
+        def note_load(device, kernel):
+            if kernel is not self.last:
+                self.others.append(kernel)
+            return load(device, kernel)
+
+        patch.setattr(Executable, "__init__", note_executable)
+        patch.setattr(CpuDevice, "load", note_load)
+
+    def after(self, test):
+        gpu = target_named("gfx942")
+        kernels = [Executable(f, gpu, **options).lowered.kernel for f, options in self.executables]
+        kernels += self.others
+        self.executables, self.others = [], []
+        for number, kernel in enumerate(kernels):
+            lot = zlib.crc32(f"{test} {number}".encode())
+            for batch in self.batches:
+                if lot % ONE_IN[batch.target.name] == 0:
+                    batch.add(kernel, test)
+        self.flush(BATCH)
+
+    def flush(self, at_least=0):
+        for batch in self.batches:
+            if len(batch.waiting) >= at_least:
+                batch.flush()
+
+
+@pytest.fixture(scope="session")
+def _collector():
+    with pytest.MonkeyPatch.context() as patch:
+        collector = Collector(patch)
+        yield collector
+    collector.flush()
+
+
+@pytest.fixture(autouse=ALL_TARGETS)
+def _cross_compiled(request, _collector):
+    yield
+    _collector.after(request.node.nodeid)
+
+
+def pytest_sessionfinish(session):
+    if hasattr(session.config, "workeroutput"):
+        session.config.workeroutput["compiled"] = dict(compiled)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    compiled.update(getattr(node, "workeroutput", {}).get("compiled", {}))
+
+
+def pytest_terminal_summary(terminalreporter):
+    counts = ", ".join(f"{count} for {name}" for name, count in compiled.items()) or "none"
+    advice = "" if ALL_TARGETS else " (set REFLUENT_TEST_ALL_TARGETS=1; see docs/amd.md)"
+    terminalreporter.write_line(f"The tests' kernels compiled for other targets: {counts}{advice}")
