@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from refluent.tree.nest import Nest
+from refluent.tree.nest import Nest, outermost_modules
 from refluent.tree.nodes import is_code
 from refluent.tree.views import View, find_views
 
@@ -123,7 +123,7 @@ class _Argument:
 
     def __init__(self, original: Any) -> None:
         self.nest = _parts(original)
-        self.modules = [x.node for x in self.nest.leaves.values() if isinstance(x.node, nn.Module)]
+        self.modules = outermost_modules(original)
         parameters = {id(p): p for module in self.modules for p in module.parameters()}
         loose = {id(t): t for t in self.nest.tensors() if t.is_floating_point() or t.is_complex()}
         parameters |= {key: t for key, t in loose.items() if isinstance(t, nn.Parameter)}
@@ -140,7 +140,7 @@ class _Argument:
         self.value = self.nest.rebuild(self.inputs | views) if loose else original
 
     def arrange(self, derivatives: dict[int, Tensor], view_of: Callable[..., Tensor]) -> Any:
-        """Puts the derivatives, listed under the `id`s of the stand-ins, in the argument's shape."""
+        """Gives the argument's shape to derivatives listed under the `id`s of the stand-ins."""
         own = {key: derivatives[id(stand_in)] for key, stand_in in self.inputs.items()}
         parts: dict[int, Any] = dict.fromkeys(self.nest.leaves) | own
         parts |= {key: view_of(view, own[view.owner_key]) for key, view in self.views.items()}

@@ -33,7 +33,7 @@ def contents(node: Any, path: Path = (), ancestors: frozenset[int] = frozenset()
         return contents(identity(node) | {"state": node.state_dict()}, path)
     if is_code(node) or id(node) in ancestors:
         return None
-    kind = kind_of(type(node))
+    kind = kind_of(node)
     if kind is None:
         raise TypeError(
             f"Cannot save the {type(node).__name__} at {spell_path(path)} without pickle. Leave it "

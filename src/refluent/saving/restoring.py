@@ -62,16 +62,16 @@ class _Plan:
             self._add_stateful(like, saved, path)
         elif is_code(like) or id(like) in self._ancestors:
             pass
-        elif (kind := kind_of(type(like))) is not None:
+        elif (kind := kind_of(like)) is not None:
             return self._add_container(kind, like, saved, path)
-        elif like is not None and (is_array(saved) or kind_of(type(saved))):
+        elif like is not None and (is_array(saved) or kind_of(saved)):
             raise self._misfit(path, like, saved)
         else:
             return saved
         return like
 
     def _add_container(self, kind: Kind, like: Any, saved: Any, path: Path) -> Any:
-        saved_kind = kind_of(type(saved))
+        saved_kind = kind_of(saved)
         if saved_kind is None:
             raise self._misfit(path, like, saved)
         children, saved_children = kind.children(like), saved_kind.children(saved)

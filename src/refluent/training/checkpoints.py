@@ -12,7 +12,7 @@ from refluent.saving.restoring import restore
 from refluent.training.processes import Processes
 from refluent.training.run import History, Run
 from refluent.tree.mapping import optimized_tensors
-from refluent.tree.nest import Nest
+from refluent.tree.nest import outermost_modules
 
 SECONDS_BETWEEN_SAVES = 60.0
 
@@ -95,6 +95,6 @@ class Checkpoint:
 
     def _objects(self) -> dict[str, Any]:
         run = self._run
-        in_model = set(map(id, Nest(run.model).tensors()))
-        outside = [p for p in optimized_tensors(run.optimizer) if id(p) not in in_model]
+        in_modules = {p for module in outermost_modules(run.model) for p in module.parameters()}
+        outside = [p for p in optimized_tensors(run.optimizer) if p not in in_modules]
         return {"model": run.model, "optimizer": run.optimizer, "outside": outside, **self._helpers}

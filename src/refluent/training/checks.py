@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from refluent.tree.nest import Nest
+from refluent.tree.nest import all_modules
 
 _MODULES_OF_LOSSES = ("torch.nn.functional", "torch.nn.modules.loss", "refluent.losses")
 
@@ -65,7 +64,7 @@ def check_schedulers(
 def check_not_sharded(model: Any) -> None:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     sharded = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel) if fsdp else ()
-    if any(isinstance(module, sharded) for module in Nest(model).instances(nn.Module)):
+    if any(isinstance(module, sharded) for module in all_modules(model)):
         raise TypeError(
             "train keeps a whole copy of the model in each process. Train an FSDP model with a "
             "loop of your own."

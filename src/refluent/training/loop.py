@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from tqdm.auto import tqdm
@@ -22,7 +22,7 @@ from refluent.training.processes import Processes
 from refluent.training.run import History, Run
 from refluent.training.updates import Updater
 from refluent.tree.mapping import optimized_tensors
-from refluent.tree.nest import Nest
+from refluent.tree.nest import all_modules, outermost_modules
 
 
 def train(
@@ -76,7 +76,7 @@ def train(
     )
     if checkpoint is not None:
         loop.checkpoint = Checkpoint(checkpoint, checkpoint_every, run, processes, loop.helpers())
-    modules = Nest(model).instances(nn.Module)
+    modules = all_modules(model)
     modes = [module.training for module in modules]
     try:
         loop.run_until(epochs, progress)
@@ -98,6 +98,10 @@ class _Loop:
     epoch_scheduler: LRScheduler | None
     checkpoint: Checkpoint | None = None
 
+    def __post_init__(self) -> None:
+        self._outermost_modules = outermost_modules(self.run.model)
+        self._epoch_start = self._random_state()
+
     def helpers(self) -> dict[str, Any]:
         """The objects besides the model and optimiser whose state a checkpoint keeps."""
         helpers = {
@@ -110,20 +114,17 @@ class _Loop:
 
     def run_until(self, epochs: int, progress: bool) -> None:
         run = self.run
-        model = Nest(run.model, stop=lambda node: isinstance(node, nn.Module))
-        self._outermost_modules = [
-            leaf.node for key, leaf in model.leaves.items() if key in model.stopped
-        ]
         resumed = self.checkpoint.resume() if self.checkpoint else None
         self._align_processes()
-        self._epoch_start = resumed.at_epoch_start if resumed else self._random_state()
         if resumed is None:
             self._save()  # What cannot be saved should say so now, not after the first epoch.
         else:
             self._restart_workers()
+            self._epoch_start = resumed.at_epoch_start
             randomness.restore(resumed.at_epoch_start, self.batches.source, self.device)
         shown = progress and run.is_main and run.epoch < epochs and not run.history.stopped_early
-        with tqdm(initial=run.step, unit="step", disable=not shown, dynamic_ncols=True) as bar:
+        total = self._total_steps(epochs)
+        with tqdm(total=total, initial=run.step, unit="step", disable=not shown) as bar:
             while run.epoch < epochs and not (run.stopping or run.history.stopped_early):
                 shares = self.batches.epoch(run.epoch)
                 if resumed and run.batch:
@@ -135,8 +136,7 @@ class _Loop:
         bar.set_description(f"Epoch {run.epoch + 1}/{epochs}", refresh=False)
         for share in shares:
             self._take_step(share)
-            if steps := self.batches.steps_per_epoch():
-                bar.total = run.step - run.batch + steps * (epochs - run.epoch)
+            bar.total = self._total_steps(epochs)
             bar.set_postfix_str(f"loss={run.loss:.4g}", refresh=False)
             bar.update()
             if self._settle_requests():
@@ -145,6 +145,10 @@ class _Loop:
                 self._align_processes()
                 return
         self._finish_epoch()
+
+    def _total_steps(self, epochs: int) -> int | None:
+        run, steps = self.run, self.batches.steps_per_epoch()
+        return run.step - run.batch + steps * (epochs - run.epoch) if steps else None
 
     def _take_step(self, share: Share) -> None:
         run = self.run

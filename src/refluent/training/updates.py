@@ -15,7 +15,7 @@ from refluent.training.batches import Share
 from refluent.training.processes import Processes
 from refluent.training.run import Run
 from refluent.tree.mapping import optimized_tensors
-from refluent.tree.nest import Nest
+from refluent.tree.nest import all_modules
 
 
 class NonFiniteError(FloatingPointError):
@@ -42,7 +42,7 @@ class Updater:
         self._device = device
         self._precision = precision
         self._clip_norm = clip_norm
-        self._norms = Nest(run.model).instances(NormWithStatistics)
+        self._norms = [m for m in all_modules(run.model) if isinstance(m, NormWithStatistics)]
         self._statistics: list[Tensor] = []
         # Gradients underflow in float16 unless the loss is scaled up.
         self.scaler = torch.amp.GradScaler(device.type, enabled=precision == torch.float16)

@@ -35,7 +35,7 @@ class _Matcher:
         if id(node) in self.found:
             return
         self.found[id(node)] = other
-        branch, other_kind = self.nest.branches.get(id(node)), kind_of(type(other))
+        branch, other_kind = self.nest.branches.get(id(node)), kind_of(other)
         if branch is None or other_kind is None:
             return
         if isinstance(node, nn.Module) and isinstance(other, Mapping):

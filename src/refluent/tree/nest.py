@@ -49,7 +49,7 @@ class Nest:
     def _visit(self, node: Any, path: Path, machinery: bool = False) -> None:
         if id(node) in self.branches or id(node) in self.leaves:
             return
-        kind = kind_of(type(node))
+        kind = kind_of(node)
         if machinery and kind is None:
             return
         if self._stop and not machinery and self._stop(node):
@@ -96,6 +96,16 @@ class Nest:
             new_key = self._build(key, built) if isinstance(key, Tensor | nn.Module) else key
             children[new_key] = self._build(child, built, is_machinery(branch.node, key))
         return children
+
+
+def outermost_modules(tree: Any) -> list[nn.Module]:
+    nest = Nest(tree, stop=lambda node: isinstance(node, nn.Module))
+    return [leaf.node for leaf in nest.leaves.values() if isinstance(leaf.node, nn.Module)]
+
+
+def all_modules(tree: Any) -> list[nn.Module]:
+    """The modules of a nest, with their registered submodules."""
+    return [module for outermost in outermost_modules(tree) for module in outermost.modules()]
 
 
 def is_machinery(node: Any, key: Hashable) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from types import MethodType, SimpleNamespace
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -111,8 +112,17 @@ class _Stateful(_Object):
     def children(self, node: Any) -> Children:
         if isinstance(node, nn.Module) and nn.utils.parametrize.is_parametrized(node):
             # The class that PyTorch makes for a parametrised module refuses to give its state.
-            return dict(type(node).__bases__[0].__getstate__(node))
+            original_class: Any = type(node).__bases__[0]
+            return dict(original_class.__getstate__(node))
         return dict(node.__getstate__())
+
+    def shell(self, node: Any) -> Any:
+        if isinstance(node, torch.jit.ScriptModule):
+            raise TypeError(
+                "A TorchScript module keeps its tensors out of reach. Use copy.deepcopy(module)"
+                ".to(...), or script the module afterwards."
+            )
+        return super().shell(node)
 
     def fill(self, shell: Any, children: Children) -> None:
         shell.__setstate__(children)
@@ -137,9 +147,14 @@ _KINDS: list[tuple[Any, Kind]] = [
 ]
 
 
+def kind_of(node: Any) -> Kind | None:
+    """A node's kind, or None if it is a leaf."""
+    node_type: type = type(node)
+    return _kind_of_type(node_type)
+
+
 @functools.lru_cache(maxsize=1024)
-def kind_of(node_type: type) -> Kind | None:
-    """The kind of a type's instances, or None if they are leaves."""
+def _kind_of_type(node_type: type) -> Kind | None:
     for types, kind in _KINDS:
         if issubclass(node_type, types):
             return kind
@@ -148,4 +163,4 @@ def kind_of(node_type: type) -> Kind | None:
 
 def is_code(node: Any) -> bool:
     """Whether `node` is a function of some kind, and not data that happens to be callable."""
-    return callable(node) and isinstance(kind_of(type(node)), _Method | _Partial | None)
+    return callable(node) and isinstance(kind_of(node), _Method | _Partial | None)
