@@ -23,6 +23,34 @@ def transforming() -> bool:
     return in_forward_mode or torch._C._are_functorch_transforms_active()
 
 
+def tracing() -> bool:
+    """Whether PyTorch's operations are being recorded, so that work outside them would be lost."""
+    if torch.compiler.is_compiling() or torch._C._get_tracing_state():
+        return True
+    keys = torch._C._TorchDispatchModeKey
+    return torch._C._len_torch_dispatch_stack() > 0 and any(
+        torch._C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE)
+    )
+
+
+def outside_tracing() -> Any:
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+def constant_when_compiled(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+def never_compiled(function: Any) -> Any:
+    """Keeps Dynamo out of a function that runs eagerly within `torch.compile`, at no cost."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 def outer_forward_mode() -> Any:
     """A context in which a `jvp` method's own arithmetic is seen by an enclosing `jvp`."""
     return torch.autograd.forward_ad._set_fwd_grad_enabled(True)

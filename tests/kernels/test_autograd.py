@@ -142,7 +142,16 @@ def test_backward_leaves_the_cotangent_alone(device):
             lambda u, r: torch.func.vmap(torch.func.grad(lambda u: f(u, r).prod()))(u.view(2, 2))
         ),
     ],
-    ids=["grad", "jacrev", "jacfwd", "hessian", "reverse over forward", "third order", "vmap", "vmap of grad"],
+    ids=[
+        "grad",
+        "jacrev",
+        "jacfwd",
+        "hessian",
+        "reverse over forward",
+        "third order",
+        "vmap",
+        "vmap of grad",
+    ],
 )
 def test_torch_func(device, transform):
     u, rate = doubles(4).to(device), doubles().to(device)

@@ -160,9 +160,14 @@ _define("below", 2, INTEGERS, lambda i, n: 0 <= i < n, "rf_below", gives=BOOL)
 
 def _fma(a: Any, b: Any, c: Any) -> Any:
     plain = float(a) * float(b) + float(c)
-    if isinstance(a, np.float32) or not math.isfinite(plain):
+    if not math.isfinite(plain):
         return plain
-    return float(Fraction(a) * Fraction(b) + Fraction(c)) or plain * 0
+    exact = Fraction(float(a)) * Fraction(float(b)) + Fraction(float(c))
+    if isinstance(a, np.float64) or exact == plain:
+        return float(exact) or plain * 0
+    # Of the two doubles around it, the odd one rounds to float32 as the exact value would.
+    other = math.nextafter(plain, math.inf if exact > plain else -math.inf)
+    return plain if np.float64(plain).view(np.int64) & 1 else other
 
 
 def _overshoots(remainder: Term, divisor: Term) -> Term:
@@ -278,7 +283,9 @@ _libm(
     "tgamma", _in_double(math.gamma, lambda x: 1 / x if x == 0 else math.nan),
     lambda y, x: y * _digamma(x),
 )  # fmt: skip
-_libm("pow", np.power, lambda y, a, b: b.apply("scale", a.apply("pow", b - 1)), _pow_by_exponent)
+_libm(
+    "pow", operator.pow, lambda y, a, b: b.apply("scale", a.apply("pow", b - 1)), _pow_by_exponent
+)
 _libm("hypot", np.hypot, lambda y, a, b: _over(a, y), lambda y, a, b: _over(b, y))
 _libm(
     "atan2", np.arctan2,

@@ -53,7 +53,7 @@ class _Printer:
 
     def operation(self, op: Op) -> str:
         attr = op.attr.error.__name__ if isinstance(op.attr, Fault) else op.attr
-        head = op.name if attr is None else f"{op.name}<{attr}>"
+        head = f"{op.name}<{attr}>" if isinstance(attr, str | tuple) else op.name
         if op.array is None:
             return f"{head} {self.names(op.operands)}".rstrip()
         place = f"{self.name(op.array)}[{self.names(op.indices)}]"

@@ -10,17 +10,30 @@
 >>> y.sum().backward()
 """
 
-from refluent import backends
 from refluent.simt import language
 from refluent.simt.explicit import Duplicated
+from refluent.simt.host import (
+    as_cuda_array,
+    device_array,
+    device_array_like,
+    is_available,
+    stream,
+    synchronize,
+    to_device,
+)
 from refluent.simt.kernel import Kernel, jit
 from refluent.simt.language import *  # noqa: F403
 
-__all__ = ["Duplicated", "Kernel", "jit", "synchronize"]
+__all__ = [
+    "Duplicated",
+    "Kernel",
+    "as_cuda_array",
+    "device_array",
+    "device_array_like",
+    "is_available",
+    "jit",
+    "stream",
+    "synchronize",
+    "to_device",
+]
 __all__ += language.__all__
-
-
-def synchronize() -> None:
-    """Waits for every launch, and raises the error that one of them met, if any."""
-    for device in backends.open_devices():
-        device.synchronize()

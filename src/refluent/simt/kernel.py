@@ -9,9 +9,10 @@ from typing import Any, overload
 
 import torch
 
+from refluent import _torch_private
 from refluent.compiler.errors import LaunchError
 from refluent.compiler.frontend import DeviceFunction
-from refluent.simt import explicit, inspection, signature
+from refluent.simt import explicit, foreign, inspection, signature, tracing
 from refluent.simt.geometry import Request
 from refluent.simt.launching import launch
 from refluent.simt.planner import Planner
@@ -63,11 +64,20 @@ class Launch:
     stream: Any
 
     def __call__(self, *arguments: Any, **named: Any) -> None:
-        leaves = self.kernel.leaves(arguments, named)
-        if not self.stream:
-            return self.run(self.kernel.planner, self.request, leaves)
-        with torch.cuda.stream(self.stream):
-            return self.run(self.kernel.planner, self.request, leaves)
+        kernel, leaves = self.kernel, self.kernel.leaves(arguments, named)
+        if not _torch_private.tracing():
+            return self._eagerly(leaves)
+        if self.run is launch and not _torch_private.transforming():
+            return tracing.launch(kernel.number, self.request, leaves)
+        return torch.compiler.disable(self._eagerly)(leaves)
+
+    @_torch_private.never_compiled
+    def _eagerly(self, leaves: list[Any]) -> None:
+        planner = self.kernel.planner
+        if not self.stream and not any(map(foreign.is_foreign, leaves)):
+            return self.run(planner, self.request, leaves)
+        with foreign.on_stream(self.stream), foreign.adopted(planner, self.request, leaves) as ours:
+            return self.run(planner, self.request, ours)
 
 
 class Kernel(DeviceFunction, Launchable):
@@ -77,6 +87,7 @@ class Kernel(DeviceFunction, Launchable):
         DeviceFunction.__init__(self, function)
         Launchable.__init__(self, self, launch)
         self.planner = Planner(self, boundscheck=boundscheck, debug=debug)
+        self.number = tracing.register(self.planner)
         self.vjp = Launchable(self, explicit.vjp)
         self.jvp = Launchable(self, explicit.jvp)
 

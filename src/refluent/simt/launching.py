@@ -76,11 +76,17 @@ def _launch_summing_in_float32(
     planner: Planner, request: Request, leaves: Sequence[Any], plan: Plan
 ) -> None:
     """Atomics on a half-precision tensor work on a float32 copy, which is rounded once."""
-    places = [place for place, array in plan.arrays if array in plan.translation.half_sums]
+    widened = with_sums_widened(plan, leaves)
+    launch(planner, request, widened)
+    places = [place for place, _ in plan.written if widened[place] is not leaves[place]]
+    bridge.copy_back([leaves[place] for place in places], [widened[place] for place in places])
+
+
+def with_sums_widened(plan: Plan, leaves: Sequence[Any]) -> list[Any]:
     widened = list(leaves)
-    for place in places:
-        widened[place] = leaves[place].float()
+    for place, array in plan.written:
+        if array in plan.translation.half_sums:
+            widened[place] = leaves[place].float()
     for twin, place in plan.same:
         widened[twin] = widened[place]
-    launch(planner, request, widened)
-    bridge.copy_back([leaves[place] for place in places], [widened[place] for place in places])
+    return widened

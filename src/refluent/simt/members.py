@@ -42,6 +42,7 @@ class Form(NamedTuple):
         return self.cotangents is None and not self.directions
 
 
+@_torch_private.never_compiled
 def evaluate(launch: Differentiation, form: Form) -> Tensors:
     """The written arrays, or their tangents, or the active arrays' gradients."""
     if not (form.is_kernel or torch.is_grad_enabled() or _torch_private.transforming()):

@@ -10,7 +10,7 @@ import torch
 
 from refluent.simt.signature import extent
 
-_View = tuple[int, int, tuple[int, ...], tuple[int, ...]]  # Offset, item size, shape and strides.
+Layout = tuple[int, int, tuple[int, ...], tuple[int, ...]]  # Address, item size, shape and strides.
 _MOST_WORK = 100_000
 
 
@@ -22,12 +22,14 @@ def same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def share_elements(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Exact, so interleaved columns of one buffer do not; true if it is too hard to tell."""
-    start = min(a.data_ptr(), b.data_ptr())
-    first = a if a.data_ptr() == start else b
-    reach = extent(first.shape, first.stride()) * first.element_size()
-    if max(a.data_ptr(), b.data_ptr()) >= start + reach:
+    return layouts_meet(*((x.data_ptr(), x.element_size(), x.shape, x.stride()) for x in (a, b)))
+
+
+def layouts_meet(a: Layout, b: Layout) -> bool:
+    (start, size, shape, strides), (later, *rest) = sorted((a, b))
+    if later >= start + extent(shape, strides) * size:
         return False
-    return _share(*((x.data_ptr() - start, x.element_size(), x.shape, x.stride()) for x in (a, b)))
+    return _share((0, size, shape, strides), (later - start, *rest))
 
 
 def repeats_elements(tensor: torch.Tensor) -> bool:
@@ -41,7 +43,7 @@ def repeats_elements(tensor: torch.Tensor) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _share(a: _View, b: _View) -> bool:
+def _share(a: Layout, b: Layout) -> bool:
     try:
         return bool(np.shares_memory(_outline(*a), _outline(*b), max_work=_MOST_WORK))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:

@@ -33,11 +33,18 @@ class Ownership:
         self._coordinates = [x for x in THREAD + BLOCK if function.bounds.get(x) != (0, 0)]
         self._indices: dict[Op, tuple[Hashable, ...]] = {}
         self._parts: dict[Op, dict[Hashable, list[Hashable]]] = {}
+        self._pinned: dict[Op, set[tuple[Value, int]]] = {}  # As by `if threadIdx.x == 0`.
         ranges = Ranges(function.bounds)
         for op in ranges.walk(function.body):
             if op.array is not None:
                 self._indices[op] = tuple(map(self._number, op.indices))
                 self._parts[op] = {}
+                self._pinned[op] = {
+                    (x, low)
+                    for x in self._coordinates
+                    for low, high in [ranges.interval(x)]
+                    if low == high
+                }
                 for index in op.indices:
                     self._split(index, ranges, self._parts[op])
             elif op.name == "check":
@@ -48,6 +55,9 @@ class Ownership:
                 )
                 if op.name == "mod" and not self._variation[op.operands[1]]:
                     self._pair_digits(op.result, *op.operands)
+                elif op.name in ("add", "sub"):
+                    a, b = map(self._number, op.operands)
+                    self._reveals[self._numbers[op.result]] += (a, b), (b, a)
 
     def private(self, accesses: Sequence[Op]) -> bool:
         """Whether no two threads reach the same element through these accesses to one array."""
@@ -55,6 +65,7 @@ class Ownership:
             return True
         in_block = accesses[0].array.space is Space.SHARED
         wanted = {x for x in self._coordinates if x in THREAD or not in_block}
+        wanted -= {x for x, _ in set.intersection(*(self._pinned[op] for op in accesses))}
         agreed = [
             len(set(axis)) == 1 for axis in zip(*map(self._indices.get, accesses), strict=True)
         ]
@@ -89,14 +100,12 @@ class Ownership:
 
     def _revealed(self, op: Op, axes: Sequence[bool]) -> set[Hashable]:
         known = {index for index, used in zip(self._indices[op], axes, strict=True) if used}
-        pending = list(known)
-        while pending:
-            number = pending.pop()
-            wholes = [whole for other, whole in self._reveals.get(number, ()) if other in known]
-            fresh = {*wholes, *self._parts[op].get(number, ())} - known
+        while True:
+            fresh = {x for number in known for x in self._parts[op].get(number, ())}
+            fresh |= {x for n in known for other, x in self._reveals.get(n, ()) if other in known}
+            if fresh <= known:
+                return known
             known |= fresh
-            pending += fresh
-        return known
 
     def _expression(self, name: str, *operands: Hashable) -> int:
         return self._expressions.setdefault((name, *operands), len(self._expressions))
@@ -116,7 +125,6 @@ class Ownership:
             quotients += [self._expression("floordiv", x, product) for product in products]
         for quotient in quotients:
             self._reveals[self._number(remainder)].append((quotient, self._number(dividend)))
-            self._reveals[quotient].append((self._number(remainder), self._number(dividend)))
 
     def _split(
         self, value: Value, ranges: Ranges, parts: dict[Hashable, list[Hashable]], depth: int = 12

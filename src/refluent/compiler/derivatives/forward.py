@@ -54,6 +54,8 @@ class _Forward(Rewriter):
             return self.control_flow(op)
         if op.array in self.shadows and op.attr in SELECTING and not self.takes(op):
             return self.select_with_tangent(op)
+        if isinstance(op.attr, frozenset):  # A barrier for some arrays is for their shadows too.
+            op = replace(op, attr=op.attr | {self.shadows.get(x, x) for x in op.attr})
         results = super().rewrite(op)
         if op.array in self.shadows:
             values = map(self.tangent, op.operands[op.array.ndim :])

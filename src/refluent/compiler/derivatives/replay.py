@@ -173,5 +173,7 @@ class Recomputation(Rewriter):
             return go_on, self.apply("add", iteration, 1), *after
 
         trips, *results = self.loop(count, (zero(count.type), *initial), step)
+        # The clamp changes nothing, but shows later passes how small the number is.
+        trips = self.term(trips).apply("min", count).apply("max", 0).value
         self.taped[op] = count if body.results[0] == TRUE else trips, tapes
         return results

@@ -105,6 +105,8 @@ def _integer(
             return b.apply("add", inner[0], inner[1].value + constant)
         case "sub", None if x is y:
             return Const(x.type, 0)
+        case "and", int() if ranges.not_negative(x) and constant & (constant + 1) == 0:
+            return x if ranges.interval(x)[1] <= constant else None
         case "wrap", _ if ranges.not_negative(x):
             return x
         case "wrap", _ if ranges.interval(x)[1] < 0:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 
-from refluent.compiler.analysis.flow import producer
+from refluent.compiler.analysis.flow import producer, uses
 from refluent.compiler.dtypes import BOOL, DType
 from refluent.compiler.ir import TRUE, Const, Function, Op, Value
 from refluent.compiler.passes.rewrite import Values
@@ -17,10 +18,14 @@ def expand(function: Function) -> Function:
 
 
 class _Expansion(Simplifier):
+    def __init__(self, function: Function) -> None:
+        super().__init__(function)
+        self.uses = Counter(uses(function.body))
+
     def rewrite(self, op: Op) -> Values:
         if op.name == "add":
             for total, addend in (op.operands, op.operands[::-1]):
-                if factors := producer(addend, "scale"):
+                if self.uses[addend] == 1 and (factors := producer(addend, "scale")):
                     return (self.add_scaled(self.new(total), *self.all_new(factors)),)
         if op.name not in PRIMITIVES or (expansion := PRIMITIVES[op.name].expansion) is None:
             return super().rewrite(op)

@@ -12,9 +12,9 @@ from refluent.compiler.ir import COLLECTIVES, FOREVER, Array, Const, Function, O
 from refluent.compiler.passes.converge import converge
 from refluent.compiler.passes.dead_code import remove_dead_code
 from refluent.compiler.passes.expand import expand
+from refluent.compiler.passes.fast_paths import add_fast_paths
 from refluent.compiler.passes.narrow import narrow
-from refluent.compiler.passes.optimism import try_plain_products
-from refluent.compiler.passes.pipeline import optimise, tidy
+from refluent.compiler.passes.pipeline import has_loops, optimise, tidy
 from refluent.compiler.passes.rewrite import Rewriter, Values
 from refluent.compiler.passes.sums import sum_within_warps
 from refluent.compiler.passes.transpose import transpose_sums
@@ -45,8 +45,11 @@ class Lowered:
 def lower(function: Function, *, is_gpu: bool) -> Lowered:
     if is_gpu:
         function = gather_sums(function)
-    function = tidy(try_plain_products(converge(function, whole_block=not is_gpu)))
+    if (together := converge(function, whole_block=not is_gpu)) is not function:
+        function = tidy(together)
     function = tidy(narrow(function))
+    if has_loops(function):
+        function = add_fast_paths(function)
     flattening = _Flattening(function)
     kernel = lower_scalar(flattening.run(function))
     for op in kernel.body.walk():

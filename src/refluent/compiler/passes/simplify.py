@@ -13,6 +13,7 @@ from refluent.compiler.dtypes import BOOL, DType
 from refluent.compiler.ir import FALSE, TRUE, Block, Const, Function, Op, Space, Value
 from refluent.compiler.passes.algebra import COMMUTATIVE, simpler
 from refluent.compiler.passes.rewrite import Rewriter, Values
+from refluent.compiler.primitives import PRIMITIVES
 
 # An `if` that holds only a few of these becomes selects.
 _CHEAP = frozenset(
@@ -66,6 +67,8 @@ class Simplifier(Rewriter):
             table = self._contents.setdefault(place, {}) if place in self._changing else None
             key = (array, *operands)
             return self._once(self._computed if table is None else table, key, op, operands, array)
+        if op.name == "barrier" and op.attr is None and self._just_synchronised():
+            return ()
         if op.name == "store":
             exact = array.dtype is array.dtype.computed
             self._contents[storage(array)] = (
@@ -128,6 +131,10 @@ class Simplifier(Rewriter):
         while len(self._computed) > outer:
             self._computed.popitem()
         self._contents = {}
+
+    def _just_synchronised(self) -> bool:
+        last = next((op for op in reversed(self.block.ops) if op.name not in PRIMITIVES), None)
+        return last is not None and last.name == "barrier" and last.attr is None
 
     def _decided(self, values: Values) -> tuple[Value, ...]:
         """Replaces the conditions that an enclosing branch has tested."""

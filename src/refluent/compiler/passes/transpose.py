@@ -1,9 +1,9 @@
 """Turns a loop in which many threads add to one address into one where each thread has its own.
 
-Take `for j in range(n): atomic.add(a, j, f(thread, j))`, the reverse of every thread reading `a[j]`.
-The block's threads share what `f` needs. Each then takes some of the `j`, sums `f` over the threads
-in a register, and adds once. This is what a hand-written gradient of a pair sum or a tiled product
-does.
+Take `for j in range(n): atomic.add(a, j, f(thread, j))`, the reverse of every thread reading
+`a[j]`. The block's threads share what `f` needs. Each then takes some of the `j`, sums `f` over the
+threads in a register, and adds once, as a hand-written gradient of a pair sum or a tiled product
+does. This module finds such loops, and `peers` writes the new ones.
 """
 
 from __future__ import annotations
@@ -15,12 +15,10 @@ from dataclasses import dataclass, replace
 from refluent.compiler.analysis.flow import contains, uses
 from refluent.compiler.analysis.memory import WRITES, storage
 from refluent.compiler.analysis.uniformity import ACROSS_WARPS, AXES, IN_BLOCK, variations
-from refluent.compiler.builder import Term
 from refluent.compiler.dtypes import I64
 from refluent.compiler.ir import (
     BLOCK_SIZE,
     COLLECTIVES,
-    THREAD,
     TRUE,
     Array,
     Block,
@@ -34,6 +32,7 @@ from refluent.compiler.ir import (
 from refluent.compiler.passes.converge import Convergence
 from refluent.compiler.passes.dead_code import remove_dead_code
 from refluent.compiler.passes.loops import defined_in
+from refluent.compiler.passes.peers import Sums, Worker
 from refluent.compiler.passes.promote import promote, variable
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
 from refluent.compiler.passes.sums import plain_sums
@@ -45,20 +44,10 @@ _MOST_SHARED_VALUES = 8192  # For a whole block.
 
 
 @dataclass(frozen=True)
-class _Sums:
-    """Atomic adds of one loop whose addresses do not depend on the thread's index along `axes`."""
-
-    axes: tuple[int, ...]
-    totals: dict[Op, Array]  # The variable that gathers each one's values.
-    body: Block  # Adds one thread's values for one iteration to those variables.
-    loop: Op
-
-
-@dataclass(frozen=True)
 class _Exchange:
     """The `attr` of the barrier that stands for the new loops. Its operands are `inputs`."""
 
-    sums: list[_Sums]
+    sums: list[Sums]
     inputs: dict[Value, int]  # What they use from outside the loop, and its variation.
 
 
@@ -68,7 +57,9 @@ def transpose_sums(function: Function) -> Function:
         return function
     planning = _Planning(function, sites, low)
     planned = planning.run(function)
-    return promote(_Exchanging(planned, low).run(planned)) if planning.moved else function
+    if not planning.moved:
+        return function
+    return promote(_Padding(planning.tiles).run(_Exchanging(planned, low).run(planned)))
 
 
 class _Planning(Rewriter):
@@ -81,6 +72,7 @@ class _Planning(Rewriter):
         self.sizes = sizes
         self.variation = variations(function)
         self.moved: set[Op] = set()
+        self.tiles: set[Array] = set()  # Shared arrays that the new loops read.
 
     def rewrite(self, op: Op) -> Values:
         if op in self.moved:
@@ -88,6 +80,8 @@ class _Planning(Rewriter):
         exchange = self.plan(op) if op.name == "loop" else None
         if exchange:
             self.moved.update(site for sums in exchange.sums for site in sums.totals)
+            read = (x.array for sums in exchange.sums for x in sums.body.walk() if x.array)
+            self.tiles.update(array for array in read if array.space is Space.SHARED)
         results = super().rewrite(op)
         if exchange:
             self.emit("barrier", self.all_new(exchange.inputs), attr=exchange)
@@ -133,7 +127,7 @@ class _Planning(Rewriter):
         idle = (k for k, bit in enumerate(AXES) if not varies & (bit | ACROSS_WARPS))
         return tuple(axis for axis in idle if self.sizes[axis] > 1)
 
-    def slice(self, loop: Op, axes: tuple[int, ...], sites: list[Op]) -> _Sums | None:
+    def slice(self, loop: Op, axes: tuple[int, ...], sites: list[Op]) -> Sums | None:
         """The part of the loop's body that these atomics need, if any thread could compute it."""
         (body,) = loop.blocks
         totals = {site: variable(site.result.type) for site in sites}
@@ -151,7 +145,7 @@ class _Planning(Rewriter):
         if any(op.array and storage(op.array) in targets for op in b.block.walk()):
             return None
         return (
-            _Sums(axes, totals, b.block, loop)
+            Sums(axes, totals, b.block, loop)
             if {*body.params[1:]}.isdisjoint(uses(b.block))
             else None
         )
@@ -214,16 +208,18 @@ class _Exchanging(Convergence):
         mine = dict(zip(op.attr.inputs, self.all_new(op.operands), strict=True))
         # What all threads agree on need not be shared, unless some only tag along and lack it.
         lacking = {
-            x for x, old in zip(mine, op.operands, strict=True) if self.variation[old] & IN_BLOCK
+            x: variation
+            for (x, variation), old in zip(op.attr.inputs.items(), op.operands, strict=True)
+            if self.variation[old] & IN_BLOCK
         }
-        shared = {x: self.share(mine[x]) for x in mine if x in lacking}
-        present = None if self.active == TRUE else self.share(self.active)
+        workers = [Worker(self, sums, self.sizes, mine) for sums in op.attr.sums]
+        for worker in workers:
+            worker.share(lacking, self.active)
 
         def work() -> None:
-            for sums in op.attr.sums:
-                worker = _Worker(sums, self.sizes, mine, shared, op.attr.inputs, present)
-                worker.block, worker.position = self.block, op.position
-                worker.write()
+            for worker in workers:
+                worker.block = self.block
+                worker.work()
 
         # A thread that a failed check has stopped shared nothing, and the launch is lost anyway.
         (running,) = self.emit("block_count", (TRUE,), (I64,))
@@ -231,104 +227,21 @@ class _Exchanging(Convergence):
         self.emit("barrier")
         return ()
 
-    def share(self, value: Value) -> Array:
-        array = Array("exchange", value.type, (Const(I64, math.prod(self.sizes)),), Space.SHARED)
-        self.store(array, (self.thread_in_block().value,), value)
-        return array
 
+class _Padding(Rewriter):
+    """Threads now read down a tile's columns. Rows of odd length put those in different banks."""
 
-class _Worker(Rewriter):
-    """One thread's part in some sums. Its peers are the threads that differ only along their axes."""
+    def __init__(self, tiles: set[Array]) -> None:
+        super().__init__()
+        self.padded = {
+            tile: replace(tile, shape=(*tile.shape[:-1], self.apply("or", tile.shape[-1], 1)))
+            for tile in tiles
+            if tile.ndim > 1
+        }
 
-    def __init__(
-        self,
-        sums: _Sums,
-        sizes: tuple[int, ...],
-        mine: dict[Value, Value],
-        shared: dict[Value, Array],
-        variation: dict[Value, int],
-        present: Array | None,
-    ) -> None:
-        super().__init__(mine)
-        self.sums = sums
-        self.sizes = sizes
-        self.present = present
-        self.peers = math.prod(sizes[axis] for axis in sums.axes)
-        among_peers = sum(AXES[axis] for axis in sums.axes) | ACROSS_WARPS
-        self.personal = {x: array for x, array in shared.items() if variation[x] & among_peers}
-        self.common = {x: array for x, array in shared.items() if x not in self.personal}
-
-    def write(self) -> None:
-        if self.present is None:
-            return self.take_iterations()
-
-        def last_present(peer: Value, leader: Value) -> Values:
-            is_present = self.load(self.present, self.become(self.term(peer)))
-            return TRUE, self.apply("select", is_present, peer, leader)
-
-        def with_leader() -> None:
-            place = self.become(self.term(leader))
-            self.values |= {x: self.load(array, place) for x, array in self.common.items()}
-            self.take_iterations()
-
-        (leader,) = self.loop(Const(I64, self.peers), (Const(I64, -1),), last_present)
-        self.branch(self.apply("le", 0, leader), with_leader)
-
-    def become(self, peer: Term) -> tuple[Value]:
-        """Takes on a peer's coordinates, and gives its place in the block."""
-        for axis in self.sums.axes:
-            self.values[THREAD[axis]] = (peer % self.sizes[axis]).value
-            peer = peer // self.sizes[axis]
-        return (self.flat_index(self.all_new(THREAD[::-1]), BLOCK_SIZE[::-1]).value,)
-
-    def take_iterations(self) -> None:
-        """With fewer iterations than peers, the peers form teams that each sum over their own."""
-        axes, count = self.sums.axes[::-1], self.term(self.new(self.sums.loop.operands[0]))
-        me = self.flat_index([THREAD[k] for k in axes], [BLOCK_SIZE[k] for k in axes])
-        width = self.term(Const(I64, self.peers))
-        for fewer in (self.peers >> k for k in range(1, self.peers.bit_length())):
-            width = (count <= fewer).select(fewer, width)
-        seat = me & (width - 1)
-
-        def one_round(turn: Value) -> None:
-            iteration = self.term(turn) * width + seat
-            self.branch(
-                (iteration < count).value, lambda: self.gather(iteration, me - seat, seat, width)
-            )
-
-        self.repeat(((count + width - 1) // width).value, one_round)
-
-    def gather(self, iteration: Term, team: Term, seat: Term, width: Term) -> None:
-        body = self.sums.body
-        # Starting each thread at a different peer keeps their loads from a tile in different banks.
-        staggered = any(op.array and op.array.space is Space.SHARED for op in body.walk())
-
-        def add_peer(step: Value) -> None:
-            place = self.become(team + ((seat + step) & (width - 1) if staggered else step))
-            self.values |= {x: self.load(array, place) for x, array in self.personal.items()}
-            is_present = self.load(self.present, place) if self.present else TRUE
-            self.branch(is_present, lambda: self.inline(body, iteration.value))
-
-        for total in self.sums.totals.values():
-            self.store(total, (), zero(total.dtype))
-        self.repeat(width.value, add_peer)
-        self.become(team)
-        self.values[self.sums.loop.blocks[0].params[0]] = iteration.value
-        for site, total in self.sums.totals.items():
-            self.flush(site, self.load(total, ()))
-
-    def flush(self, site: Op, total: Value) -> None:
-        """A total that is not zero shows that some peer reached the site, and passed its checks."""
-
-        def formula(value: Value) -> Value:
-            if value in self.values or value.op is None:
-                return self.new(value)
-            if value.op.name == "check":
-                return formula(value.op.operands[0])
-            return self.primitive(value.op.name, tuple(map(formula, value.op.operands)), value.type)
-
-        def add() -> None:
-            self.atomic("add", site.array, [formula(index) for index in site.indices], total)
-
-        self.position = site.position
-        self.branch(self.apply("ne", total, 0), add)
+    def rewrite(self, op: Op) -> Values:
+        if isinstance(op.attr, frozenset):
+            op = replace(op, attr=frozenset(self.padded.get(x, x) for x in op.attr))
+        if op.array in self.padded:
+            return self.like(op, self.all_new(op.operands), self.padded[op.array])
+        return super().rewrite(op)

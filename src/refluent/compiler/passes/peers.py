@@ -1,0 +1,147 @@
+"""The loops that `transpose` puts in place of atomics: each thread sums over its peers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from refluent.compiler.analysis.uniformity import ACROSS_WARPS, AXES
+from refluent.compiler.builder import Builder, Term
+from refluent.compiler.dtypes import BOOL, I64, DType
+from refluent.compiler.ir import BLOCK_SIZE, THREAD, TRUE, Array, Block, Const, Op, Space, Value
+from refluent.compiler.passes.rewrite import Rewriter, Values, zero
+
+
+@dataclass(frozen=True)
+class Sums:
+    """Atomic adds of one loop whose addresses do not depend on the thread's index along `axes`.
+
+    Threads that differ only along those axes are peers.
+    """
+
+    axes: tuple[int, ...]
+    totals: dict[Op, Array]  # The variable that gathers each one's values.
+    body: Block  # Adds one thread's values for one iteration to those variables.
+    loop: Op
+
+
+class Worker(Rewriter):
+    """Writes one thread's part, into the block that `at` is writing."""
+
+    def __init__(
+        self, at: Builder, sums: Sums, sizes: tuple[int, ...], inputs: dict[Value, Value]
+    ) -> None:
+        super().__init__(inputs)
+        self.block, self.position = at.block, at.position
+        self.sums = sums
+        self.sizes = sizes
+        self.peers = math.prod(sizes[axis] for axis in sums.axes)
+        self.me = self.index_along(sums.axes)
+        self.first = self.index_along(tuple({0, 1, 2} - {*sums.axes})) * self.peers
+        self.personal: dict[Value, Array] = {}  # Where each peer has left its own,
+        self.common: dict[Value, Array] = {}  # and what is the same for all that are present.
+        self.present: Value = Const(I64, self.peers)  # How many are.
+
+    def index_along(self, axes: tuple[int, ...]) -> Term:
+        slowest_first = sorted(axes, reverse=True)
+        return self.flat_index(*([kind[k] for k in slowest_first] for kind in (THREAD, BLOCK_SIZE)))
+
+    def place(self, peer: Term | Value | int) -> tuple[Value]:
+        return ((self.first + peer).value,)
+
+    def buffer(self, type: DType) -> Array:
+        return Array("exchange", type, (Const(I64, math.prod(self.sizes)),), Space.SHARED)
+
+    def share(self, variations: dict[Value, int], active: Value) -> None:
+        """Leaves these values for the peers. Those of the active ones come first, with no gaps."""
+        among_peers = sum(AXES[axis] for axis in self.sums.axes) | ACROSS_WARPS
+        seat = self.me.value
+        if active != TRUE:
+            variations = variations | {THREAD[axis]: among_peers for axis in self.sums.axes}
+            seat, self.present = self.count_off(active)
+            self.common = {
+                x: self.buffer(x.type) for x, bits in variations.items() if not bits & among_peers
+            }
+        self.personal = {
+            x: self.buffer(x.type) for x, bits in variations.items() if bits & among_peers
+        }
+
+        def store() -> None:
+            for value, array in (self.personal | self.common).items():
+                self.store(array, self.place(seat), self.new(value))
+
+        self.branch(active, store)
+
+    def count_off(self, active: Value) -> Values:
+        """How many active peers come before this thread, and how many there are."""
+        flags, peers = self.buffer(BOOL), Const(I64, self.peers)
+        self.store(flags, self.place(self.me), active)
+        (in_block,) = self.emit("block_count", (active,), (I64,))
+
+        def count(peer: Value, before: Value, total: Value) -> Values:
+            one = self.term(self.load(flags, self.place(peer))).cast(I64)
+            return TRUE, ((self.me > peer).select(one, 0) + before).value, (one + total).value
+
+        found = self.branch(
+            self.apply("eq", in_block, math.prod(self.sizes)),
+            lambda: (self.me.value, peers),
+            lambda: self.loop(peers, (zero(I64), zero(I64)), count),
+        )
+        return [self.term(x).apply("max", 0).apply("min", peers).value for x in found]
+
+    def work(self) -> None:
+        self.branch(self.apply("lt", 0, self.present), self.take_iterations)
+
+    def take_iterations(self) -> None:
+        """With fewer iterations than peers, the peers form teams that each sum over their own."""
+        self.values |= {x: self.load(array, self.place(0)) for x, array in self.common.items()}
+        count = self.term(self.new(self.sums.loop.operands[0]))
+        width = self.term(Const(I64, self.peers))
+        for fewer in (self.peers >> k for k in range(1, self.peers.bit_length())):
+            width = (count <= fewer).select(fewer, width)
+        seat = self.me & (width - 1)
+
+        def one_round(turn: Value) -> None:
+            iteration = self.term(turn) * width + seat
+            self.branch((iteration < count).value, lambda: self.gather(iteration, seat, width))
+
+        self.repeat(((count + width - 1) // width).value, one_round)
+
+    def gather(self, iteration: Term, seat: Term, width: Term) -> None:
+        body, team = self.sums.body, self.me - seat
+        everyone = isinstance(self.present, Const)
+        members = width if everyone else width.apply("min", -team + self.present)
+
+        def add_peer(member: Value) -> None:
+            self.become(team + member)
+            self.inline(body, iteration.value)
+
+        for total in self.sums.totals.values():
+            self.store(total, (), zero(total.dtype))
+        self.repeat(members.value, add_peer)
+        self.values[self.sums.loop.blocks[0].params[0]] = iteration.value
+        for site, total in self.sums.totals.items():
+            self.flush(site, self.load(total, ()))
+
+    def become(self, peer: Term) -> None:
+        place = self.place(peer)
+        for axis in self.sums.axes:
+            self.values[THREAD[axis]] = (peer % self.sizes[axis]).value
+            peer = peer // self.sizes[axis]
+        self.values |= {x: self.load(array, place) for x, array in self.personal.items()}
+
+    def flush(self, site: Op, total: Value) -> None:
+        """A total that is not zero shows that some peer reached the site, and passed its checks."""
+
+        def formula(value: Value) -> Value:
+            if value in self.values or value.op is None:
+                return self.new(value)
+            if value.op.name == "check":
+                return formula(value.op.operands[0])
+            return self.primitive(value.op.name, tuple(map(formula, value.op.operands)), value.type)
+
+        def add() -> None:
+            self.atomic("add", site.array, [formula(index) for index in site.indices], total)
+
+        self.position = site.position
+        self.branch(self.apply("ne", total, 0), add)

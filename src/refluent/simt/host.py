@@ -1,0 +1,129 @@
+"""The host-side helpers that Numba programs call. Tensors need none of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from refluent import backends
+from refluent.compiler.errors import LaunchError
+from refluent.compiler.frontend import as_dtype
+from refluent.simt.foreign import as_tensor, is_foreign
+from refluent.simt.signature import TORCH_DTYPES
+
+
+class DeviceArray:
+    """A tensor with the interface of Numba's device arrays. `tensor` is the tensor."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+        self.shape = tuple(tensor.shape)
+        self.size = tensor.numel()
+        self.ndim = tensor.ndim
+        self.nbytes = tensor.nbytes
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.tensor.new_empty(0, device="cpu").numpy().dtype
+
+    def copy_to_host(self, ary: np.ndarray | None = None, stream: Any = 0) -> np.ndarray:
+        """A new NumPy array, or `ary` filled. Raises an error that an earlier launch met."""
+        synchronize()
+        values = self.tensor.numpy(force=True)
+        if ary is None:
+            return values.copy() if self.tensor.is_cpu else values
+        np.copyto(ary, values)
+        return ary
+
+    def copy_to_device(self, ary: Any, stream: Any = 0) -> None:
+        self[...] = ary
+
+    def reshape(self, *shape: Any) -> DeviceArray:
+        return DeviceArray(self.tensor.view(*shape))
+
+    def ravel(self) -> DeviceArray:
+        return self.reshape(-1)
+
+    def __len__(self) -> int:
+        return len(self.tensor)
+
+    def __getitem__(self, index: Any) -> Any:
+        part = DeviceArray(self.tensor[index])
+        return part if part.ndim else part.copy_to_host()[()]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.tensor[index] = torch.as_tensor(as_tensor(value) if is_foreign(value) else value)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.copy_to_host(), dtype)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.tensor.detach().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self.tensor.__dlpack_device__()
+
+
+class Stream:
+    """Stands for PyTorch's current stream, so that work on it stays in order."""
+
+    def __bool__(self) -> bool:
+        return False
+
+    def synchronize(self) -> None:
+        synchronize()
+
+    @contextmanager
+    def auto_synchronize(self) -> Iterator[Stream]:
+        yield self
+        self.synchronize()
+
+
+def stream() -> Stream:
+    """For launches that really overlap, pass a `torch.cuda.Stream`."""
+    return Stream()
+
+
+def is_available() -> bool:
+    """Whether kernels can be launched. They always can: with no GPU, they run on the CPU."""
+    return True
+
+
+def synchronize() -> None:
+    """Waits for every launch, and raises the error that one of them met, if any."""
+    for device in backends.open_devices():
+        device.synchronize()
+
+
+def as_cuda_array(array: Any, sync: bool = True) -> torch.Tensor:
+    """A tensor as it is, with its graph, or another library's array as a tensor."""
+    return as_tensor(array)
+
+
+def to_device(obj: Any, stream: Any = 0, copy: bool = True, to: Any = None) -> DeviceArray:
+    """A copy on the GPU, or on the CPU if there is none."""
+    source = as_tensor(obj if isinstance(obj, torch.Tensor) or is_foreign(obj) else np.asarray(obj))
+    if to is None:
+        to = DeviceArray(torch.empty_like(source, device=_device()))
+    if copy:
+        to.copy_to_device(source)
+    return to
+
+
+def device_array(shape: Any, dtype: Any = np.float64, stream: Any = 0) -> DeviceArray:
+    """An array that is not yet filled, on the GPU, or on the CPU if there is none."""
+    if (element := as_dtype(dtype)) is None:
+        raise LaunchError(f"An array cannot hold {dtype!r}.", remedy="Use a dtype like np.float32.")
+    return DeviceArray(torch.empty(shape, dtype=TORCH_DTYPES[element], device=_device()))
+
+
+def device_array_like(ary: Any, stream: Any = 0) -> DeviceArray:
+    return to_device(ary, copy=False)
+
+
+def _device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
