@@ -1,0 +1,17 @@
+"""Recurrent layers: any cell, traced, fused into one loop and differentiated."""
+
+from refluent.recurrent.errors import FusionError, FusionWarning, RecurrenceError
+from refluent.recurrent.layer import Bidirectional, Recurrence
+from refluent.recurrent.stock import GRU, LSTM, RNN, swap_recurrent
+
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "Bidirectional",
+    "FusionError",
+    "FusionWarning",
+    "Recurrence",
+    "RecurrenceError",
+    "swap_recurrent",
+]

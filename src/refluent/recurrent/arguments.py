@@ -1,0 +1,134 @@
+"""Checks the arguments of a call, brings them into one form, and puts results back into theirs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
+
+from refluent.recurrent import nests
+from refluent.recurrent.diagnosis import describe_shapes
+from refluent.recurrent.errors import RecurrenceError
+from refluent.recurrent.modes import can_read_values
+from refluent.recurrent.sequences import Sequences, without_padding
+
+
+class Arguments:
+    """`sequences` is `xs`, which may be packed, batch first, unbatched or empty, with its masks."""
+
+    def __init__(
+        self, xs: Any, lengths: Any, resets: Any, *, batch_first: bool, unbatched: bool
+    ) -> None:
+        self._packed = xs if isinstance(xs, PackedSequence) else None
+        self._unbatched = unbatched
+        self._batch_first = batch_first and not unbatched and self._packed is None
+        if self._packed is not None:
+            if lengths is not None:
+                raise RecurrenceError("A PackedSequence has its own lengths: leave out lengths=.")
+            xs, lengths = pad_packed_sequence(xs)
+            if isinstance(resets, PackedSequence):
+                resets = pad_packed_sequence(resets)[0]
+            elif batch_first and isinstance(resets, torch.Tensor):
+                resets = resets.transpose(0, -1)
+        given, structure = nests.flatten(xs)
+        leading = self._leading_axes(given)
+        inputs = [self._time_first(x) for x in given]
+        steps, batch, device = inputs[0].shape[0], inputs[0].shape[1], inputs[0].device
+        if resets is not None:
+            resets = self._time_first(_checked_resets(resets, leading).to(device))
+        if lengths is not None:
+            lengths = _checked_lengths(lengths, steps, batch, unbatched).to(device)
+        self._is_empty = steps == 0
+        if self._is_empty:  # One step of padding, from which the cell shows the shapes it gives.
+            inputs = [torch.cat([x, x.new_zeros(1, *x.shape[1:])]) for x in inputs]
+            lengths, resets = torch.zeros(batch, dtype=torch.long, device=device), None
+        live = None
+        if lengths is not None and batch > 0:
+            live = torch.arange(inputs[0].shape[0], device=device)[:, None] < lengths
+            inputs = without_padding(inputs, live, lengths)
+            resets = None if resets is None else resets & live
+        self.sequences = Sequences(inputs, structure, live=live, resets=resets)
+
+    def batched_state(self, state: Any, axis: int = 0) -> Any:
+        return nests.map_tensors(lambda x: x.unsqueeze(axis), state) if self._unbatched else state
+
+    def given_state(self, state: Any, axis: int = 0) -> Any:
+        return nests.map_tensors(lambda x: x.squeeze(axis), state) if self._unbatched else state
+
+    def given_outputs(self, ys: Any) -> Any:
+        """`ys`, laid out as `xs` was."""
+        if self._packed is not None:
+            return nests.map_tensors(lambda y: _packed_like(y, self._packed), ys)
+        if self._is_empty:
+            ys = nests.map_tensors(lambda y: y[:0], ys)
+        if self._batch_first:
+            return nests.map_tensors(lambda y: y.transpose(0, 1), ys)
+        return self.given_state(ys, axis=1)
+
+    def _time_first(self, tensor: Tensor) -> Tensor:
+        if self._unbatched:
+            return tensor.unsqueeze(1)
+        return tensor.transpose(0, 1) if self._batch_first else tensor
+
+    def _leading_axes(self, inputs: list[Tensor]) -> tuple[int, ...]:
+        count = 1 if self._unbatched else 2
+        axes = (
+            "(T, ...)" if self._unbatched else "(B, T, ...)" if self._batch_first else "(T, B, ...)"
+        )
+        if not inputs:
+            raise RecurrenceError(
+                f"xs must be a tensor {axes}, a nest of them or a PackedSequence."
+            )
+        leading = tuple(inputs[0].shape[:count])
+        for x in inputs:
+            if x.ndim < count or x.shape[:count] != leading:
+                raise RecurrenceError(
+                    f"Every tensor of xs must be {axes} with the same leading sizes, but the "
+                    f"shapes are {describe_shapes(inputs)}."
+                )
+            if x.device != inputs[0].device:
+                raise RecurrenceError(f"xs has tensors on both {inputs[0].device} and {x.device}.")
+        return leading
+
+
+def _checked_resets(resets: Any, leading: tuple[int, ...]) -> Tensor:
+    if not isinstance(resets, torch.Tensor) or resets.dtype != torch.bool:
+        kind = resets.dtype if isinstance(resets, torch.Tensor) else type(resets).__name__
+        raise RecurrenceError(f"resets must be a tensor of dtype torch.bool, not {kind}.")
+    if resets.shape != leading:
+        raise RecurrenceError(
+            f"resets must have the shape of the leading axes of xs, {leading}, "
+            f"but has {tuple(resets.shape)}."
+        )
+    return resets
+
+
+def _checked_lengths(given: Any, steps: int, batch: int, unbatched: bool) -> Tensor:
+    lengths = given if isinstance(given, torch.Tensor) else torch.tensor(given, device="cpu")
+    if unbatched and lengths.ndim == 0:
+        lengths = lengths[None]
+    if lengths.shape != (batch,):
+        raise RecurrenceError(
+            f"lengths must have one entry for each row, shape ({batch},), "
+            f"but has shape {tuple(lengths.shape)}."
+        )
+    if batch and (lengths.is_floating_point() or lengths.dtype == torch.bool):
+        raise RecurrenceError(f"lengths must hold integers, not {lengths.dtype}.")
+    if batch and can_read_values(lengths):
+        values = lengths.tolist()
+        if min(values) < 0 or max(values) > steps:
+            raise RecurrenceError(
+                f"lengths must lie between 0 and the number of steps, {steps}, "
+                f"but they run from {min(values)} to {max(values)}."
+            )
+    return lengths
+
+
+def _packed_like(padded: Tensor, like: Any) -> PackedSequence:
+    times, ranks = (torch.arange(padded.shape[1]) < like.batch_sizes[:, None]).nonzero().T
+    times, ranks = times.to(padded.device), ranks.to(padded.device)
+    rows = ranks if like.sorted_indices is None else like.sorted_indices[ranks]
+    data = padded.flatten(0, 1).index_select(0, times * padded.shape[1] + rows)
+    return PackedSequence(data, like.batch_sizes, like.sorted_indices, like.unsorted_indices)

@@ -1,0 +1,148 @@
+"""Plans, kept for the process and found by the cell's fingerprint.
+
+Layers hold no plans, so they copy and pickle like any module, and equal cells share one plan.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from refluent.recurrent import choice, nests, precision
+from refluent.recurrent.cell import Cell
+from refluent.recurrent.errors import Unfusable
+from refluent.recurrent.passes import Passes
+from refluent.recurrent.planning.plan import Plan, Signature
+from refluent.recurrent.sequences import Sequences
+from refluent.recurrent.tracing.fingerprint import Fingerprint
+from refluent.recurrent.tracing.tracer import CellFailed, Form, Forms, Tracer
+
+_CAPACITY = 512
+_entries: OrderedDict[Any, Any] = OrderedDict()
+_lock = threading.RLock()
+_SEEN = object()
+
+
+class Scheduled:
+    """A plan, and its passes for each set of wanted gradients."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self._passes: dict[Any, Passes] = {}
+
+    def passes(self, wanted: tuple[bool, ...], forced: str | None) -> Passes:
+        if (wanted, forced) not in self._passes:
+            with _lock, torch.inference_mode(False):
+                passes = Passes(self.plan, wanted)
+                programs = [launch.program for launch in passes.launches]
+                passes.set_schedule(*choice.choose(programs, self.plan.signature.device, forced))
+                self._passes[wanted, forced] = passes
+        return self._passes[wanted, forced]
+
+    def usual_passes(self, forced: str | None) -> Passes:
+        """Those for all gradients, or for none while gradients are off."""
+        ports = self.plan.step.inputs
+        wanted = [torch.is_grad_enabled() and port.dtype.is_floating_point for port in ports]
+        return self.passes(tuple(wanted), forced)
+
+
+class Lookup:
+    """Finds what there is for a cell in its present state, called on `sequences`."""
+
+    def __init__(self, cell: Cell, sequences: Sequences, is_stock: bool = False) -> None:
+        self._cell = cell
+        self._batch = sequences.inputs[0].shape[1]
+        self.fingerprint = Fingerprint(cell.function, cell.output, cell.returns_output)
+        self._signature = signature_of(sequences, is_stock)
+        kind = self._signature.device.type
+        casts = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        modes = torch.is_grad_enabled(), casts, torch.get_default_dtype()
+        self._key = self.fingerprint.key, self._signature, modes
+        try:
+            self._entry = _entries.get(self._key)
+        except TypeError:
+            raise Unfusable("its state or input holds something other than tensors") from None
+        self.is_new = self._entry is None
+
+    def put_off(self) -> None:
+        """Notes that this cell has been seen, without planning it yet."""
+        _store(self._key, _SEEN)
+
+    def scheduled(self) -> Scheduled:
+        entry = self._entry
+        if entry is None or entry is _SEEN:
+            entry = self._once(self._key, lambda: Scheduled(Plan(self._tracer(), self._signature)))
+        if isinstance(entry, Unfusable):
+            raise type(entry)(entry.reason, entry.position)
+        for compare, number, outcome in entry.plan.conditions:
+            if compare(self._batch, number) != outcome:
+                raise Unfusable(f"it compares the batch size with {number}, and acts on the answer")
+        return entry
+
+    def takes_one_number_a_row(self) -> bool | None:
+        """Whether the cell works on the sequences as they are, or None if tracing cannot tell."""
+        found = self._once((self._key, "probe"), lambda: bool(self._tracer().trace(None)))
+        return (
+            found if isinstance(found, bool) else False if isinstance(found, CellFailed) else None
+        )
+
+    def _tracer(self) -> Tracer:
+        signature = self._signature
+        return Tracer(self._cell, self.fingerprint, signature.inputs, signature.device, self._batch)
+
+    def _once(self, key: Any, make: Any) -> Any:
+        with _lock:
+            entry = _entries.get(key, _SEEN)
+            if entry is _SEEN:
+                differentiating = torch.is_grad_enabled()
+                try:
+                    with torch.inference_mode(False), torch.set_grad_enabled(differentiating):
+                        entry = make()
+                except Unfusable as refusal:  # Without its traceback, which holds the cell.
+                    entry = type(refusal)(refusal.reason, refusal.position)
+                _store(key, entry)
+            return entry
+
+
+def _store(key: Any, entry: Any) -> None:
+    with _lock:
+        _entries[key] = entry
+        if len(_entries) > _CAPACITY:
+            _entries.popitem(last=False)
+
+
+def signature_of(sequences: Sequences, is_stock: bool) -> Signature:
+    batch, device = sequences.inputs[0].shape[1], sequences.inputs[0].device
+    inputs = tuple([Form(x.shape[2:], x.dtype) for x in sequences.inputs])
+    state = None
+    if sequences.state is not None:
+        tensors, structure = nests.flatten(sequences.state)
+        state = Forms(tuple([_state_form(x, batch, device) for x in tensors]), structure)
+    tf32 = own_tf32 = False
+    if device.type == "cuda":
+        usual = precision.products_allow_tf32()
+        tf32 = precision.stock_layers_allow_tf32() if is_stock else usual
+        own_tf32 = tf32 != usual and inputs[0].dtype == torch.float32
+    return Signature(
+        Forms(inputs, sequences.structure),
+        state,
+        sequences.live is not None,
+        sequences.resets is not None,
+        sequences.reset_state is not None,
+        sequences.reverse,
+        device,
+        tf32,
+        own_tf32,
+    )
+
+
+def _state_form(tensor: Tensor, batch: int, device: torch.device) -> Form:
+    if tensor.device != device:
+        raise Unfusable(f"its state is on {tensor.device} and its input on {device}")
+    if tensor.shape[:1] == (batch,):
+        return Form(tensor.shape[1:], tensor.dtype)
+    return Form(tensor.shape, tensor.dtype, batched=False)

@@ -1,0 +1,75 @@
+"""Finds the argument that made a cell fail, so that the error can name it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from refluent.recurrent import nests
+from refluent.recurrent.cell import Cell
+
+_NOT_THE_ARGUMENTS = (torch.OutOfMemoryError, Warning, RecursionError)
+
+
+def explain_failure(cell: Cell, x: Any, state: Any, error: Exception) -> str | None:
+    """What was wrong with the arguments of `cell(x, state)`, which raised `error`, if anything."""
+    if isinstance(error, _NOT_THE_ARGUMENTS) or not isinstance(
+        error, RuntimeError | ValueError | TypeError | AttributeError | IndexError | AssertionError
+    ):
+        return None
+    if state is None and "NoneType" in str(error):
+        return (
+            "The cell cannot start from state=None. Pass a state (and with resets, a reset_state), "
+            "or let the cell make one: `if state is None: state = x.new_zeros(len(x), size)`."
+        )
+    reason = _misplaced(cell, x, state) or _misshapen(cell, x, state, error)
+    return reason and f"{reason} The cell raised {type(error).__name__}: {error}"
+
+
+def _misplaced(cell: Cell, x: Any, state: Any) -> str | None:
+    """A tensor on another device or of another dtype than the parameters."""
+    parameters = list(cell.function.parameters()) if isinstance(cell.function, nn.Module) else []
+    owner, models = (
+        ("the cell's parameters", parameters) if parameters else ("xs", nests.tensors_of(x))
+    )
+    devices = {model.device for model in models}
+    dtypes = {model.dtype for model in models if model.is_floating_point()}
+    for name, nest in (("xs", x), ("state", state)):
+        for tensor in nests.tensors_of(nest):
+            if tensor.device not in devices:
+                device = models[0].device
+                return f"{name} is on {tensor.device}, but must be on {device} like {owner}."
+            is_data = tensor.is_floating_point() or name == "state" or _input_size(cell)
+            casts = torch.is_autocast_enabled() or torch.is_autocast_enabled("cpu")
+            if is_data and len(dtypes) == 1 and tensor.dtype not in dtypes and not casts:
+                return f"{name} has dtype {tensor.dtype}, but must have {min(dtypes)} like {owner}."
+    return None
+
+
+def _misshapen(cell: Cell, x: Any, state: Any, error: Exception) -> str | None:
+    size = _input_size(cell)
+    if size and isinstance(x, Tensor) and x.shape[-1:] != (size,):
+        return f"Each step of xs has shape {tuple(x.shape)}, but the cell's input_size is {size}."
+    if state is not None:
+        try:
+            with torch.no_grad():
+                expected = describe_shapes(cell(x, None)[1])
+        except Exception:
+            expected = None
+        if expected not in (None, describe_shapes(state)):
+            return f"state has shape {describe_shapes(state)}, but {expected} was expected."
+    if any(word in str(error) for word in ("shape", "size", "dimension")):
+        given = "None" if state is None else f"of shape {describe_shapes(state)}"
+        return f"The cell failed on a step of xs of shape {describe_shapes(x)} and state {given}."
+    return None
+
+
+def _input_size(cell: Cell) -> int | None:
+    size = getattr(cell.function, "input_size", None)
+    return size if isinstance(size, int) else None
+
+
+def describe_shapes(nest: Any) -> str:
+    return str(nests.map_tensors(lambda tensor: tuple(tensor.shape), nest))

@@ -1,0 +1,130 @@
+"""Decides how each call runs, fused or as the loop, and says why."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from refluent.compiler.errors import describe
+from refluent.recurrent import modes, nests
+from refluent.recurrent.cache import Lookup, Scheduled
+from refluent.recurrent.cell import Cell
+from refluent.recurrent.errors import FusionError, FusionWarning, Unfusable
+from refluent.recurrent.fused import FusedCall, gather_roots
+from refluent.recurrent.schedules.loop import checked_step, run_loop
+from refluent.recurrent.sequences import Sequences
+from refluent.recurrent.tracing.tracer import CellFailed
+
+# After this many calls in a row that each needed a new plan, a plan waits for a second sighting.
+_PATIENCE = 12
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """How a call would run: whether `fused`, on which `schedule`, and for what `reason`."""
+
+    fused: bool
+    schedule: str
+    reason: str
+
+    def __str__(self) -> str:
+        how = f"fused, on the {self.schedule} schedule" if self.fused else "runs as the Python loop"
+        return f"{how}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class Options:
+    strict: bool = False
+    schedule: str | None = None
+    is_stock: bool = False
+
+    @property
+    def insists(self) -> bool:
+        return self.strict or self.schedule is not None
+
+
+class Engine:
+    """Runs the calls of one layer. It remembers only what it has warned of, and how often it missed."""
+
+    def __init__(self) -> None:
+        self._warned: set[str] = set()
+        self._misses = 0
+
+    def run(self, cell: Cell, sequences: Sequences, options: Options) -> tuple[Any, Any]:
+        if _why_plain(sequences, options):
+            return run_loop(cell, sequences)
+        try:
+            lookup = Lookup(cell, sequences, options.is_stock)
+            if lookup.is_new and any(map(nn.parameter.is_lazy, lookup.fingerprint.tensors)):
+                return run_loop(cell, sequences)  # Which sets a lazy module up.
+            scheduled = self._scheduled(lookup, options)
+            roots = gather_roots(scheduled.plan, lookup.fingerprint.tensors, sequences)
+            call = FusedCall(scheduled.plan, roots, sequences)
+            passes = scheduled.passes(call.wanted, options.schedule)
+        except Unfusable as unfusable:
+            reason, position = _sentence(unfusable), unfusable.position
+            cell_failed = isinstance(unfusable, CellFailed)
+        else:
+            return call.finish(passes)
+        if options.insists:
+            if cell_failed:
+                _raise_any_mistake(cell, sequences)
+            remedy = "Rewrite that, or drop strict=True and schedule= to run it as the Python loop."
+            raise FusionError(reason, position, remedy)
+        results = run_loop(cell, sequences)
+        if reason not in self._warned:
+            self._warned.add(reason)
+            remedy = 'It runs as the Python loop. schedule="loop" asks for that, with no warning.'
+            warnings.warn(describe(reason, position, remedy), FusionWarning, stacklevel=5)
+        return results
+
+    def _scheduled(self, lookup: Lookup, options: Options) -> Scheduled:
+        self._misses = self._misses + 1 if lookup.is_new else 0
+        if self._misses > _PATIENCE and not options.insists:
+            lookup.put_off()
+            raise Unfusable(
+                "a Python value that it uses keeps changing; hold that in a tensor or a buffer"
+            )
+        return lookup.scheduled()
+
+
+def explain(cell: Cell, sequences: Sequences, options: Options) -> Explanation:
+    if reason := _why_plain(sequences, options):
+        return Explanation(False, "loop", reason)
+    try:
+        scheduled = Lookup(cell, sequences, options.is_stock).scheduled()
+        passes = scheduled.usual_passes(options.schedule)
+    except Unfusable as unfusable:
+        if isinstance(unfusable, CellFailed):
+            _raise_any_mistake(cell, sequences)
+        return Explanation(False, "loop", describe(_sentence(unfusable), unfusable.position))
+    return Explanation(True, passes.schedule_name, passes.reason)
+
+
+def _raise_any_mistake(cell: Cell, sequences: Sequences) -> None:
+    """A cell that fails in tracing has most often been given the wrong arguments."""
+    with torch.no_grad():
+        checked_step(cell, sequences.first_step(), sequences.state)
+
+
+def _sentence(unfusable: Unfusable) -> str:
+    return f"The cell cannot be fused: {unfusable.reason}."
+
+
+def _why_plain(sequences: Sequences, options: Options) -> str | None:
+    """Why the loop is the right schedule for a call, whatever the cell."""
+    x = sequences.inputs[0]
+    if options.schedule == "loop":
+        return "it was asked for"
+    if x.shape[0] == 1 and not options.insists:
+        return "a single step is quickest as it is"
+    if x.shape[1] == 0 or x.is_meta:
+        return "there is nothing to compute"
+    tensors = sequences.inputs + nests.tensors_of((sequences.state, sequences.reset_state))
+    if not all(type(tensor) in (Tensor, nn.Parameter) for tensor in tensors):
+        return "an argument is of a subclass of Tensor"
+    return modes.observer()

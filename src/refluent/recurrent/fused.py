@@ -1,0 +1,148 @@
+"""A fused call: PyTorch's work before the loop, the loop as one autograd node, and the rest."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from refluent import _torch_private as private
+from refluent.recurrent import nests
+from refluent.recurrent.diagnosis import describe_shapes
+from refluent.recurrent.errors import RecurrenceError
+from refluent.recurrent.passes import Passes
+from refluent.recurrent.planning.interpreter import interpret
+from refluent.recurrent.planning.outside import Values, draw
+from refluent.recurrent.planning.plan import Plan
+from refluent.recurrent.sequences import Sequences, where_rows
+
+
+@dataclass
+class _Run:
+    """What the autograd node needs besides its tensors."""
+
+    plan: Plan
+    passes: Passes
+    steps: int
+    batch: int
+    roots: list[Any]
+
+
+def gather_roots(plan: Plan, externals: Any, sequences: Sequences) -> dict[Any, Tensor]:
+    """The tensors that the plan's recipes start from. `externals` are the cell's own."""
+    supplies: dict[str, Any] = {"external": externals, "input": sequences.inputs}
+    for role, _ in plan.roots:
+        if role in ("state", "reset_state") and role not in supplies:
+            supplies[role] = _state_for_each_row(plan, sequences, role)
+        elif role not in supplies:
+            mask = sequences.blank() if role == "blank" else getattr(sequences, role)
+            supplies[role] = [mask]
+    return {(role, index): supplies[role][index] for role, index in plan.roots}
+
+
+def _state_for_each_row(plan: Plan, sequences: Sequences, role: str) -> list[Tensor]:
+    state, x = getattr(sequences, role), sequences.inputs[0]
+    tensors, structure = nests.flatten(state)
+    shapes = [(x.shape[1], *like.shape[1:]) for like in plan.trace.state]
+    if structure != plan.trace.state_structure or not all(
+        tensor.shape in (shape, shape[1:], (1, *shape[1:]))
+        for tensor, shape in zip(tensors, shapes, strict=True)
+    ):
+        expected = nests.rebuild(plan.trace.state_structure, shapes)
+        raise RecurrenceError(f"{role} has shape {describe_shapes(state)}, not {expected}.")
+    for tensor in tensors:
+        if tensor.device != x.device:
+            raise RecurrenceError(f"{role} is on {tensor.device}, but xs is on {x.device}.")
+    return [
+        t if t.shape == shape else t.expand(shape) for t, shape in zip(tensors, shapes, strict=True)
+    ]
+
+
+class FusedCall:
+    """Does the work before the loop at once, which shows which gradients will be `wanted`."""
+
+    def __init__(self, plan: Plan, roots: dict[Any, Tensor], sequences: Sequences) -> None:
+        steps, batch = sequences.inputs[0].shape[:2]
+        self._plan, self._live = plan, sequences.live
+        self._given = roots | {x: draw(x, steps, batch, plan.signature.device) for x in plan.noise}
+        self._values = Values(self._given, steps, batch)
+        with _without_autocast(plan.signature.device):
+            self._inputs = [feed(self._values) for feed in plan.feeds]
+        self.wanted = tuple([torch.is_grad_enabled() and x.requires_grad for x in self._inputs])
+
+    def finish(self, passes: Passes) -> tuple[Any, Any]:
+        plan, values = self._plan, self._values
+        with _without_autocast(plan.signature.device):
+            if any(self.wanted):
+                run = _Run(plan, passes, values.steps, values.batch, list(self._given))
+                results = _Loop.apply(run, list(self._given.values()), *self._inputs)
+            else:
+                results = passes.forward(self._inputs, values.steps, values.batch)[0]
+            ys, state = plan.finish(values, tuple(results))
+        if plan.starts_from_parameters and (live := self._live) is not None:
+            state = nests.map_tensors(lambda tensor: where_rows(live[0], tensor, 0), state)
+        return ys, state
+
+
+def _without_autocast(device: torch.device) -> Any:
+    """The casts that autocast would make are part of the plan."""
+    if torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()
+
+
+class _Loop(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: _Run, roots: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
+        results, saved = run.passes.forward(inputs, run.steps, run.batch)
+        # Second derivatives start again from the roots, which are smaller than the inputs made
+        # from them, and mostly alive anyway.
+        ctx.save_for_backward(*roots, *saved)
+        ctx.set_materialize_grads(False)
+        ctx.run = run
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        run, tensors = ctx.run, ctx.saved_tensors
+        roots, saved = tensors[: len(run.roots)], tensors[len(run.roots) :]
+        with _without_autocast(run.plan.signature.device):
+            if needs_plain_backward(cotangents):
+                return None, None, *_differentiable_gradients(run, roots, cotangents)
+            return None, None, *run.passes.backward(cotangents, saved, run.steps, run.batch)
+
+
+def needs_plain_backward(cotangents: Sequence[Tensor | None]) -> bool:
+    """Whether a backward pass is itself differentiated or batched, as no kernel's can be."""
+    is_batched = any(x is not None and private.is_batched_gradient(x) for x in cotangents)
+    return is_batched or torch.is_grad_enabled() or private.transforming()
+
+
+def _differentiable_gradients(
+    run: _Run, roots: Sequence[Tensor], cotangents: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    plan = run.plan
+    with torch.enable_grad():
+        values = Values(zip(run.roots, roots, strict=True), run.steps, run.batch)
+        # Views keep the inputs apart where one was computed from another.
+        inputs = [x.view_as(x) for x in (feed(values) for feed in plan.feeds)]
+        outputs = interpret(plan.step, inputs, run.steps, run.batch, plan.signature.device)
+    return gradients_of(outputs, inputs, cotangents)
+
+
+def gradients_of(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], cotangents: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """`autograd.grad` for use within a backward pass, where anything may be constant or unused."""
+    pairs = zip(outputs, cotangents, strict=True)
+    seeds = {y: cotangent for y, cotangent in pairs if cotangent is not None and y.requires_grad}
+    wanted = [x for x in inputs if x.requires_grad]
+    if not seeds or not wanted:
+        return [None] * len(inputs)
+    options = {"retain_graph": True, "create_graph": torch.is_grad_enabled(), "allow_unused": True}
+    found = iter(torch.autograd.grad(list(seeds), wanted, list(seeds.values()), **options))
+    return [next(found) if x.requires_grad else None for x in inputs]

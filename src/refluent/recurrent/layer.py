@@ -1,0 +1,244 @@
+"""`Recurrence`, which runs any cell over a sequence, and `Bidirectional`."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from refluent.recurrent import choice, compiled, modes, nests
+from refluent.recurrent.arguments import Arguments
+from refluent.recurrent.cache import Lookup
+from refluent.recurrent.cell import Cell
+from refluent.recurrent.engine import Engine, Explanation, Options, explain
+from refluent.recurrent.errors import RecurrenceError, Unfusable
+from refluent.recurrent.schedules.loop import checked_step
+from refluent.recurrent.sequences import Sequences
+
+
+class Recurrence(nn.Module):
+    """Runs `cell(x, state) -> state` over a sequence, fused into one loop with its backward pass.
+
+    The meaning is `for x in xs: state = cell(x, state); ys.append(output(state))`.
+
+    Args:
+        cell: Any module or function, in the convention of `torch.nn.GRUCell` and `LSTMCell`.
+        batch_first: Whether `xs`, `resets` and the outputs are `(B, T, ...)`, not `(T, B, ...)`.
+        reverse: Whether to run from the last step to the first. Outputs stay in the order of `xs`.
+        output: Takes each step's output from its state. By default it is the state's first tensor.
+        returns_output: Whether the cell returns `(y, state)`.
+        strict: Whether a cell that cannot be fused is an error, rather than a warning.
+        schedule: Forces "cluster", "grid", "stepwise", "cpu" or "loop".
+
+    Example:
+        >>> layer = Recurrence(torch.nn.LSTMCell(8, 32))
+        >>> ys, (h, c) = layer(torch.randn(100, 4, 8))
+        >>> ys.shape, h.shape
+        (torch.Size([100, 4, 32]), torch.Size([4, 32]))
+    """
+
+    def __init__(
+        self,
+        cell: Callable[..., Any],
+        *,
+        batch_first: bool = False,
+        reverse: bool = False,
+        output: Callable[[Any], Any] | None = None,
+        returns_output: bool = False,
+        strict: bool = False,
+        schedule: str | None = None,
+    ) -> None:
+        super().__init__()
+        if not callable(cell) or isinstance(cell, type | nn.RNNBase):
+            raise RecurrenceError(
+                "cell must be a module or a function for one step, cell(x, state) -> state, "
+                f"such as torch.nn.GRUCell(8, 32), not {cell!r}."
+            )
+        if output is not None and (returns_output or not callable(output)):
+            raise RecurrenceError(
+                "output must be a function of the state, and goes with returns_output=False."
+            )
+        choice.check_name(schedule, is_stock=False)
+        self.cell = cell
+        self.output = output
+        self.batch_first = batch_first
+        self.reverse = reverse
+        self.returns_output = returns_output
+        self.strict = strict
+        self.schedule = schedule
+        self._engine = Engine()
+
+    def forward(
+        self,
+        xs: Any,
+        state: Any = None,
+        *,
+        lengths: Tensor | None = None,
+        resets: Tensor | None = None,
+        reset_state: Any = None,
+    ) -> tuple[Any, Any]:
+        """The outputs of all steps, laid out like `xs`, and the last state.
+
+        Args:
+            xs: A tensor `(T, B, ...)` or `(T, features)`, a nest of them, or a `PackedSequence`.
+            state: A tensor `(B, ...)` or a nest of them. With None, the cell starts from None.
+            lengths: Integers `(B,)`. Padding is ignored, outputs past a row's end are zero, and
+                its state is the one at its end.
+            resets: Booleans like the first two axes of `xs`. Where set, that row's step starts
+                from `reset_state`, or from None if there is none.
+            reset_state: Like `state`, or one row for all.
+        """
+        cell = Cell(self.cell, self.output, self.returns_output)
+        time_axis = int(self.batch_first)
+        if (
+            isinstance(xs, torch.Tensor)
+            and xs.ndim > 2
+            and xs.shape[time_axis] == 1
+            and lengths is None
+            and resets is None
+            and not (self.strict or self.schedule)
+        ):  # One step at a time, as in generation, must cost little more than the cell.
+            y, state = checked_step(cell, xs.squeeze(time_axis), state)
+            if isinstance(y, torch.Tensor):
+                return torch.stack([y], time_axis), state
+            return nests.map_tensors(lambda part: torch.stack([part], time_axis), y), state
+        arguments = self._arguments(cell, xs, state, lengths, resets, reset_state)
+        run = compiled.run if torch.compiler.is_compiling() else self._engine.run
+        ys, state = run(cell, arguments.sequences, self._options())
+        return arguments.given_outputs(ys), arguments.given_state(state)
+
+    def explain(
+        self,
+        xs: Any,
+        state: Any = None,
+        *,
+        lengths: Tensor | None = None,
+        resets: Tensor | None = None,
+        reset_state: Any = None,
+    ) -> Explanation:
+        """How that call would run: `.fused`, `.schedule` and `.reason`. It compiles nothing."""
+        cell = Cell(self.cell, self.output, self.returns_output)
+        arguments = self._arguments(cell, xs, state, lengths, resets, reset_state)
+        return explain(cell, arguments.sequences, self._options())
+
+    def extra_repr(self) -> str:
+        flags = ("batch_first", "reverse", "returns_output", "strict", "schedule")
+        parts = [f"{name}={getattr(self, name)!r}" for name in flags if getattr(self, name)]
+        if not isinstance(self.cell, nn.Module):
+            parts.insert(0, getattr(self.cell, "__name__", type(self.cell).__name__))
+        return ", ".join(parts)
+
+    def _options(self) -> Options:
+        choice.check_name(self.schedule, is_stock=False)
+        return Options(self.strict, self.schedule)
+
+    def _arguments(
+        self, cell: Cell, xs: Any, state: Any, lengths: Any, resets: Any, reset_state: Any
+    ) -> Arguments:
+        unbatched = _is_unbatched(cell, xs, state, lengths, resets)
+        arguments = Arguments(
+            xs, lengths, resets, batch_first=self.batch_first, unbatched=unbatched
+        )
+        sequences = arguments.sequences
+        sequences.state, sequences.reverse = arguments.batched_state(state), self.reverse
+        if sequences.resets is not None:
+            sequences.reset_state = arguments.batched_state(reset_state)
+        return arguments
+
+
+def _is_unbatched(cell: Cell, xs: Any, state: Any, lengths: Any, resets: Any) -> bool:
+    """Floats with two axes are `(T, features)`, unless the cell takes them as `(T, B)`."""
+    if isinstance(xs, PackedSequence):
+        return False
+    inputs, structure = nests.flatten(xs)
+    if any(x.ndim == 1 for x in inputs):
+        return True
+    if not inputs or not all(x.ndim == 2 and x.is_floating_point() for x in inputs):
+        return False
+    if isinstance(resets, torch.Tensor):
+        return resets.ndim == 1
+    if lengths is not None:
+        return torch.as_tensor(lengths).numel() == 1 != inputs[0].shape[1]
+    if state is not None:
+        return all(tensor.ndim < 2 for tensor in nests.tensors_of(state))
+    if torch.compiler.is_compiling() or modes.observer():
+        return hasattr(cell.function, "input_size") and cell.function.input_size != 1
+    try:
+        return Lookup(cell, Sequences(inputs, structure)).takes_one_number_a_row() is False
+    except Unfusable:
+        return False
+
+
+class Bidirectional(nn.Module):
+    """Runs a cell over a sequence in both directions, and joins the outputs along the last axis.
+
+    Args:
+        cell: Runs from the first step to the last.
+        reverse_cell: Runs the other way. By default it is a copy of `cell`, trained separately.
+        options: Those of `Recurrence`, for both directions.
+
+    `state`, `reset_state` and the state returned are pairs, with the forward direction's first.
+
+    Example:
+        >>> ys, (forward, backward) = Bidirectional(torch.nn.GRUCell(8, 32))(torch.randn(100, 4, 8))
+        >>> ys.shape
+        torch.Size([100, 4, 64])
+    """
+
+    def __init__(
+        self,
+        cell: Callable[..., Any],
+        reverse_cell: Callable[..., Any] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        reverse_cell = copy.deepcopy(cell) if reverse_cell is None else reverse_cell
+        self.forwards = Recurrence(cell, reverse=False, **options)
+        self.backwards = Recurrence(reverse_cell, reverse=True, **options)
+
+    def forward(
+        self,
+        xs: Any,
+        state: Any = None,
+        *,
+        lengths: Tensor | None = None,
+        resets: Tensor | None = None,
+        reset_state: Any = None,
+    ) -> tuple[Any, tuple[Any, Any]]:
+        """As for `Recurrence`. A reset restarts both directions at that step."""
+        states, reset_states = _pair(state, "state"), _pair(reset_state, "reset_state")
+        ahead, ahead_state = self.forwards(
+            xs, states[0], lengths=lengths, resets=resets, reset_state=reset_states[0]
+        )
+        back, back_state = self.backwards(
+            xs, states[1], lengths=lengths, resets=resets, reset_state=reset_states[1]
+        )
+        if isinstance(ahead, PackedSequence):
+            ys = PackedSequence(torch.cat([ahead.data, back.data], -1), *ahead[1:])
+        else:
+            ys = nests.map_tensors(lambda *both: torch.cat(both, -1), ahead, back)
+        return ys, (ahead_state, back_state)
+
+    def explain(self, xs: Any, state: Any = None, **masks: Any) -> Explanation:
+        """That of a direction which is not fused, if there is one, or else the forward one's."""
+        states, reset_states = (
+            _pair(state, "state"),
+            _pair(masks.pop("reset_state", None), "reset_state"),
+        )
+        both = [
+            layer.explain(xs, states[n], reset_state=reset_states[n], **masks)
+            for n, layer in enumerate((self.forwards, self.backwards))
+        ]
+        return min(both, key=lambda explanation: explanation.fused)
+
+
+def _pair(state: Any, name: str) -> tuple[Any, Any]:
+    if state is None:
+        return None, None
+    if not isinstance(state, (tuple, list)) or len(state) != 2:
+        raise RecurrenceError(f"{name} must be a pair, with one entry for each direction.")
+    return state[0], state[1]

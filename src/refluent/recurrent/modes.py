@@ -1,0 +1,28 @@
+"""The states of PyTorch in which a call must take care."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from refluent import _torch_private as private
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def observer() -> str | None:
+    """What is at work, if anything, that must see each operation of each step."""
+    if private.transforming():
+        return "a torch.func transform or forward-mode autograd is under way"
+    if private.dispatch_modes_active() or torch.jit.is_tracing():
+        return "PyTorch is tracing or watching operations"
+    return None
+
+
+def can_read_values(tensor: Tensor) -> bool:
+    """Whether Python may look at a tensor's values now."""
+    if torch.compiler.is_compiling():
+        return False
+    return not (tensor.is_meta or observer() or is_capturing(tensor.device))

@@ -1,0 +1,162 @@
+"""The forward and backward passes of a plan's step, as functions from tensors to tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from refluent.recurrent.planning.assembly import assemble
+from refluent.recurrent.planning.graph import Varies
+from refluent.recurrent.planning.outside import selector
+from refluent.recurrent.planning.plan import Plan, with_adjacent_features
+from refluent.recurrent.planning.reverse import Derivative, differentiate
+from refluent.recurrent.planning.vectors import Port, Step
+from refluent.recurrent.schedules.base import Runner, Schedule
+from refluent.recurrent.schedules.stepwise.tf32 import tf32_products
+
+
+class Launch:
+    """A step's `program`, which allocates its outputs and runs once a `schedule` has been set."""
+
+    schedule: Schedule
+
+    def __init__(self, step: Step, allow_tf32: bool, device: torch.device) -> None:
+        self.program = assemble(step, allow_tf32)
+        self._device = device
+        self._weights = [n for n, port in enumerate(step.inputs) if port.role == "weight"]
+        self._outputs = [(port.role == "write", port.width, port.dtype) for port in step.outputs]
+
+    @functools.cached_property
+    def _runner(self) -> Runner:
+        return self.schedule.prepare(self.program, self._device)
+
+    def allocate(self, steps: int, batch: int) -> list[Tensor]:
+        return [
+            torch.empty(
+                (steps, batch, n) if each_step else (batch, n), dtype=dtype, device=self._device
+            )
+            for each_step, n, dtype in self._outputs
+        ]
+
+    def __call__(self, inputs: Sequence[Tensor], steps: int, batch: int) -> list[Tensor]:
+        tensors, outputs = list(inputs), self.allocate(steps, batch)
+        for index in self._weights:
+            if tensors[index].ndim == 2:
+                tensors[index] = tensors[index].unsqueeze(0)
+        self._runner(tensors + outputs, steps, batch)
+        return outputs
+
+
+class Passes:
+    """The `launches` that give a plan's results, and the gradients of its `wanted` inputs."""
+
+    def __init__(self, plan: Plan, wanted: tuple[bool, ...]) -> None:
+        self._step, self._signature = plan.step, plan.signature
+        steps = [plan.step]
+        self._saved: list[Port] = []
+        if any(wanted):
+            ports = [port for port, wants in zip(plan.step.inputs, wanted, strict=True) if wants]
+            self._derivative = derivative = differentiate(plan.step, ports, plan.kept, plan.masked)
+            steps = [derivative.forward, derivative.backward]
+            read = [derivative.transposes.get(port, port) for port in derivative.backward.inputs]
+            multiplied = [
+                port
+                for weight, (operands, _, _) in derivative.factors.items()
+                for port in (weight, operands)
+            ]
+            self._saved = list(dict.fromkeys(read[len(derivative.cotangents) :] + multiplied))
+            self._totals = _Totals(derivative, plan.signature.device)
+        self._ports = steps[0].inputs + steps[0].outputs
+        self.launches = [Launch(step, plan.signature.tf32, plan.signature.device) for step in steps]
+
+    def set_schedule(self, schedule: Schedule, reason: str) -> None:
+        self.schedule_name, self.reason = schedule.name, reason
+        for launch in self.launches:
+            launch.schedule = schedule
+
+    def forward(
+        self, inputs: Sequence[Tensor], steps: int, batch: int
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The step's outputs, and what `backward` needs."""
+        outputs = self.launches[0](inputs, steps, batch)
+        tensors = dict(zip(self._ports, [*inputs, *outputs], strict=True))
+        return outputs[: len(self._step.outputs)], [tensors[port] for port in self._saved]
+
+    def backward(
+        self, cotangents: Sequence[Tensor | None], saved: Sequence[Tensor], steps: int, batch: int
+    ) -> list[Tensor | None]:
+        """The gradient of each input of the step."""
+        derivative = self._derivative
+        tensors = dict(zip(self._saved, saved, strict=True))
+        tensors.update({port: tensors[weight].mT for port, weight in derivative.transposes.items()})
+        zeros: dict[Any, Tensor] = {}
+        for port, cotangent in zip(derivative.cotangents, cotangents, strict=True):
+            if cotangent is not None:
+                tensors[port] = with_adjacent_features(cotangent)
+                continue
+            key = port.width, port.dtype
+            if key not in zeros:
+                zeros[key] = torch.zeros(
+                    port.width, dtype=port.dtype, device=self._signature.device
+                )
+            leading = (batch,) if port.role == "initial" else (steps, batch)
+            tensors[port] = zeros[key].expand(*leading, -1)
+        outputs = self.launches[1]([tensors[p] for p in derivative.backward.inputs], steps, batch)
+        tensors.update(zip(derivative.backward.outputs, outputs, strict=True))
+
+        gradients = {port: tensors[result] for port, result in derivative.gradients.items()}
+        own_tf32 = self._signature.own_tf32
+        with tf32_products(self._signature.tf32) if own_tf32 else contextlib.nullcontext():
+            for port, (operands, results, blocks) in derivative.factors.items():
+                left = _by_block(tensors[results], results, blocks)
+                right = _by_block(tensors[operands], operands, blocks)
+                # In the weight's own layout, which saves the optimiser or autograd a copy.
+                is_transposed = tensors[port].stride(-1) != 1
+                gradients[port] = (right.mT @ left).mT if is_transposed else left.mT @ right
+        if derivative.summands:
+            gradients.update(self._totals(tensors[derivative.totals]))
+        return [gradients.get(port) for port in self._step.inputs]
+
+
+def _by_block(sequence: Tensor, port: Port, blocks: int) -> Tensor:
+    """`(T * B, features)`, or `(blocks, T * B, features of a block)` if there are several."""
+    rows = sequence.flatten(0, 1)
+    if blocks == 1:
+        return rows
+    parts = rows.split([vector.width for vector in port.vectors], -1)
+    parts = tuple(part.unflatten(-1, (blocks, -1)) for part in parts)
+    return (torch.cat(parts, -1) if len(parts) > 1 else parts[0]).transpose(0, 1)
+
+
+class _Totals:
+    """Turns each row's sums over time into the gradients of constants, in few operations.
+
+    Equal gradients, such as those of an LSTM's two biases, are summed once but must not share
+    memory, because autograd may keep them as `.grad`.
+    """
+
+    def __init__(self, derivative: Derivative, device: torch.device) -> None:
+        places, width = {}, 0
+        for vector in derivative.totals.vectors:
+            places[vector] = np.arange(width, width + vector.width)
+            width += vector.width
+        self._groups = []
+        for key in dict.fromkeys((port.varies, port.dtype) for port in derivative.summands):
+            ports = [port for port in derivative.summands if (port.varies, port.dtype) == key]
+            indices = np.concatenate([places[v] for p in ports for v in derivative.summands[p]])
+            self._groups.append((ports, [p.width for p in ports], selector(indices, width, device)))
+
+    def __call__(self, totals: Tensor) -> dict[Port, Tensor]:
+        gradients, summed = {}, totals.sum(0)
+        for ports, widths, take in self._groups:
+            source = summed if ports[0].varies is Varies.NEVER else totals
+            chosen = source if take is None else take(source)
+            joined = chosen.to(ports[0].dtype, copy=len(self._groups) > 1).contiguous()
+            gradients.update(zip(ports, joined.split(widths, -1), strict=True))
+        return gradients

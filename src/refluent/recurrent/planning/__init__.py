@@ -1,0 +1,1 @@
+"""From a trace to step programs, and the PyTorch work before and after them."""

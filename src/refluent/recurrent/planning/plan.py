@@ -1,0 +1,269 @@
+"""Plans a cell: traces it, adds masks for lengths and resets, and splits it around the loop."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from refluent.recurrent import nests
+from refluent.recurrent.errors import Unfusable
+from refluent.recurrent.planning.formulas import FORMULAS
+from refluent.recurrent.planning.graph import (
+    Columns,
+    Constant,
+    Graph,
+    Node,
+    Noise,
+    Pointwise,
+    Source,
+    Varies,
+)
+from refluent.recurrent.planning.lowering import Lowering
+from refluent.recurrent.planning.outside import Outside, Recipe, Values, cast, positions, selector
+from refluent.recurrent.planning.placement import place
+from refluent.recurrent.planning.vectorise import Vectorisation
+from refluent.recurrent.planning.vectors import Port
+from refluent.recurrent.tracing.comparison import find_start
+from refluent.recurrent.tracing.trace import Trace, Traced, calls_behind
+from refluent.recurrent.tracing.tracer import Forms, Tracer, state_forms
+
+
+class Signature(NamedTuple):
+    """What a plan depends on besides the cell. Neither T nor B is part of it.
+
+    `tf32` says whether float32 products may use TF32, and `own_tf32` whether PyTorch's switch for
+    matrix products says otherwise.
+    """
+
+    inputs: Forms
+    state: Forms | None
+    has_lengths: bool
+    has_resets: bool
+    has_reset_state: bool
+    reverse: bool
+    device: torch.device
+    tf32: bool
+    own_tf32: bool
+
+
+class Plan:
+    """All that a fused call does, apart from running `step`.
+
+    Attributes:
+        feeds: For each input of the step, the recipe for its tensor.
+        roots: What the recipes need from the call: the cell's tensors ("external"), the arguments
+            ("input", "state", "reset_state") and the masks ("live", "resets", "blank").
+        noise: What they need drawn.
+        kept: The sequences among the step's inputs that are roots or noise as they stand.
+        masked: Whether the step computes rows whose results it throws away.
+        starts_from_parameters: Whether `state=None` stands for something other than zeros.
+    """
+
+    def __init__(self, tracer: Tracer, signature: Signature) -> None:
+        self.signature = signature
+        restarts = signature.has_resets and not signature.has_reset_state
+        first = tracer.trace(None) if signature.state is None or restarts else None
+        given = signature.state or state_forms(first)  # type: ignore[arg-type]
+        self.trace = trace = tracer.steady_trace(given)
+        _check_state(given, trace)
+        self.conditions = tracer.conditions
+
+        graph = _StepGraph(trace, first, signature)
+        self.masked = bool(graph.masks)
+        placement = place(
+            graph, [following for following, _ in graph.states.values()], graph.outputs
+        )
+        loop = Vectorisation(graph, placement, graph.states, signature.reverse)
+        self.step = loop.step
+        learnt = any(initial is not None for _, initial in graph.states.values())
+        self.starts_from_parameters = signature.state is None and learnt
+
+        outside = Outside(graph, signature.device, signature.tf32 if signature.own_tf32 else None)
+        self.feeds = [
+            _feed(port, outside.matrices(held) if isinstance(held, list) else outside.columns(held))
+            for port, held in loop.feeds.items()
+        ]
+        self.kept = [port for port, held in loop.feeds.items() if graph.is_given(port, held)]
+        results = list(loop.results.values())
+        finals, exports = results[: len(trace.state)], results[len(trace.state) :]
+        self._final_orders = [
+            selector(positions(node.columns, order), node.width, signature.device)
+            for node, order in finals
+        ]
+        self._exports = [node for node, _ in exports]
+        for node, columns in exports:
+            outside.export(node, columns)
+        self._outputs = [outside.columns(columns) for columns in graph.outputs]
+        self.roots, self.noise = list(outside.roots), outside.noise
+
+    def finish(self, values: Values, results: tuple[Tensor, ...]) -> tuple[Any, Any]:
+        """The outputs and the final state, from the outputs of the step."""
+        trace, steps, batch = self.trace, values.steps, values.batch
+        values.update(zip(self._exports, results[len(trace.state) :], strict=True))
+        state = [
+            _shaped(order(final) if order else final, (batch,), like)
+            for final, order, like in zip(results, self._final_orders, trace.state, strict=False)
+        ]
+        outputs = [
+            _shaped(recipe(values), (steps, batch), like)
+            for recipe, like in zip(self._outputs, trace.outputs, strict=True)
+        ]
+        ys = nests.rebuild(trace.output_structure, outputs)
+        return ys, nests.rebuild(trace.state_structure, state)
+
+
+def _check_state(given: Forms, trace: Trace) -> None:
+    """A state may start out in another dtype, or as one row for all, but not in another shape."""
+    shapes_fit = given.structure == trace.state_structure and all(
+        form.shape in ([like.shape[1:]] if form.batched else [like.shape[1:], (1, *like.shape[1:])])
+        for form, like in zip(given.tensors, trace.state, strict=True)
+    )
+    if not shapes_fit or not trace.state:
+        raise Unfusable("its state does not keep its shape from one step to the next")
+    for tensor in trace.state:
+        if not tensor.dtype.is_floating_point:
+            reason = f"its state holds {tensor.dtype}, and only floats are carried between steps"
+            raise Unfusable(reason, tensor.call and tensor.call.position)
+
+
+class _StepGraph(Graph):
+    """The row graph of a whole step: restart some rows, run the cell, and hold the ended rows.
+
+    Attributes:
+        states: For each state tensor, its next columns and its initial ones (None for zeros).
+        outputs: The columns of each output tensor.
+    """
+
+    def __init__(self, trace: Trace, first: Trace | None, signature: Signature) -> None:
+        super().__init__()
+        self.masks: dict[str, Columns] = {}
+        self._trace = trace
+        self._device = signature.device
+        nodes = [
+            self.add(Node(**_extent(like), varies=Varies.WITH_STATE, **_origin(like)))
+            for like in trace.state
+        ]
+        held = state = [node.columns for node in nodes]
+        start, fresh = self._from_none(first) if first else (None, None)
+        if fresh:
+            # Rows that take no ordinary step still run one. From this state it gives no NaN.
+            state = self._where("blank", fresh[: len(state)], state, trace.state)
+            if signature.has_lengths:
+                state = self._where("live", state, fresh[: len(state)], trace.state)
+        if signature.has_reset_state:
+            state = self._where("resets", self._argument("reset_state"), state, trace.state)
+        elif signature.has_resets and start:
+            state = self._where("resets", start, state, trace.state)
+        ends = self._lower(trace.calls, trace.ends, state)
+        if fresh:
+            ends = self._where("blank", fresh, ends, trace.ends)
+        if signature.has_lengths:
+            idle = held + [self._zeros(like) for like in trace.outputs]
+            ends = self._where("live", ends, idle, trace.ends)
+        initial = self._argument("state") if signature.state else start
+        self.outputs = ends[len(nodes) :]
+        self.states: dict[Node, tuple[Columns, Columns | None]] = {
+            node: (ends[n], None if not initial or self._is_zero(initial[n]) else initial[n])
+            for n, node in enumerate(nodes)
+        }
+
+    def is_given(self, port: Port, held: Any) -> bool:
+        if port.role != "read" or port.varies is not Varies.BY_STEP:
+            return False
+        node = self.node_at(held[0])
+        return isinstance(node, Source | Noise) and node.dtype == port.dtype
+
+    def _from_none(self, first: Trace) -> tuple[list[Columns] | None, list[Columns] | None]:
+        """What `cell(x, None)` is: an ordinary step from some start, or else ends of its own."""
+        trace = self._trace
+        found = find_start(trace, first)
+        if found is not None:
+            tensors = list(found.values())
+            lowered = self._lower(calls_behind(tensors, first.calls), tensors, [])
+            if not any(self.recurrent(columns).any() for columns in lowered):
+                known = dict(zip(found, lowered, strict=True))
+                return [known.get(n, self._zeros(like)) for n, like in enumerate(trace.state)], None
+        outlines = [
+            (t.state_structure, t.output_structure, [end.shape for end in t.ends])
+            for t in (trace, first)
+        ]
+        if outlines[0] != outlines[1]:
+            raise Unfusable("from a state of None it gives other shapes than in later steps")
+        return None, self._lower(first.calls, first.ends, [])
+
+    def _lower(self, calls: Any, ends: list[Traced], state: list[Columns]) -> list[Columns]:
+        return Lowering(self, self._trace.batch, self._device, state).lower(calls, ends)
+
+    def _argument(self, role: str) -> list[Columns]:
+        return [
+            self.add(Source(**_extent(like), varies=Varies.BY_ROW, root=(role, index))).columns
+            for index, like in enumerate(self._trace.state)
+        ]
+
+    def _zeros(self, like: Traced) -> Columns:
+        zero = self.add(Constant(width=1, dtype=like.dtype, value=0))
+        return zero.columns.repeat(_extent(like)["width"])
+
+    def _is_zero(self, columns: Columns) -> bool:
+        return all(isinstance(x, Constant) and x.value == 0 for x in self.nodes_in([columns]))
+
+    def _where(
+        self, role: str, chosen: list[Columns], others: list[Columns], likes: list[Traced]
+    ) -> list[Columns]:
+        if role not in self.masks:
+            mask = Source(width=1, dtype=torch.bool, varies=Varies.BY_STEP, root=(role, 0))
+            self.masks[role] = self.add(mask).columns
+        return [
+            self.add(
+                Pointwise(
+                    **_extent(like),
+                    **_origin(like),
+                    operands=[np.repeat(self.masks[role], len(then)), then, otherwise],
+                    formula=FORMULAS["where"],
+                    function=torch.where,
+                )
+            ).columns
+            for then, otherwise, like in zip(chosen, others, likes, strict=True)
+        ]
+
+
+def _extent(like: Traced) -> dict[str, Any]:
+    return {"width": math.prod(like.shape[1:]), "dtype": like.dtype}
+
+
+def _origin(like: Traced) -> dict[str, Any]:
+    return {"name": like.call.name, "position": like.call.position} if like.call else {}
+
+
+def _feed(port: Port, recipe: Recipe) -> Callable[[Values], Tensor]:
+    """Gives a recipe's tensor the dtype, the axes and the strides that its port calls for."""
+
+    def feed(values: Values) -> Tensor:
+        tensor = cast(recipe(values), port.dtype)
+        if port.role == "weight":
+            return tensor
+        tensor = with_adjacent_features(tensor)
+        if port.role == "initial":
+            tensor = tensor[0] if tensor.ndim == 3 else tensor
+            return tensor if tensor.ndim == 2 else tensor.expand(values.batch, -1)
+        if port.varies is Varies.BY_STEP and tensor.shape[1] != values.batch:
+            return tensor.expand(-1, values.batch, -1)
+        return tensor
+
+    return feed
+
+
+def with_adjacent_features(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(-1) == 1 or tensor.shape[-1] == 1 else tensor.contiguous()
+
+
+def _shaped(tensor: Tensor, leading: tuple[int, ...], like: Traced) -> Tensor:
+    shape = (*leading, *like.shape[1:])
+    if tensor.shape[:-1] != leading:
+        tensor = tensor.expand(*leading, -1)
+    return (tensor if tensor.shape == shape else tensor.reshape(shape)).contiguous()

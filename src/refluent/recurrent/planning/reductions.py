@@ -1,0 +1,209 @@
+"""Expands operations along features (norms, softmax, statistics) for use inside the loop.
+
+Each expansion takes ATen's arguments, with a layout for each tensor.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from refluent.recurrent.planning import products
+from refluent.recurrent.planning.formulas import root_or_zero
+from refluent.recurrent.planning.layouts import Layouts, RowsMeet
+from refluent.recurrent.tracing.trace import Call, Traced, as_list
+
+if TYPE_CHECKING:
+    from refluent.recurrent.planning.lowering import Lowering
+
+Axes = int | Sequence[int] | None
+
+
+class Along:
+    """Arithmetic on layouts, and reductions over some of their axes."""
+
+    def __init__(self, layouts: Layouts, dtype: torch.dtype, device: torch.device) -> None:
+        self.layouts = layouts
+        self.dtype = dtype
+        self.device = device
+
+    def map(self, formula: Callable[..., Any], *operands: Tensor) -> Tensor:
+        return self.layouts.pointwise(operands, self.dtype, formula)
+
+    def reduce(self, kind: str, x: Tensor, axes: Axes) -> Tensor:
+        """Keeps the axes, at size 1."""
+        reduced = _axes(x, axes)
+        groups = x.movedim(reduced, list(range(-len(reduced), 0))).flatten(-len(reduced))
+        shape = [1 if axis in reduced else size for axis, size in enumerate(x.shape)]
+        return self.layouts.reduce(kind, groups, self.dtype).reshape(shape)
+
+    def mean(self, x: Tensor, axes: Axes) -> Tensor:
+        count = _count(x, axes)
+        return self.map(lambda total: total * (1 / count), self.reduce("sum", x, axes))
+
+    def moments(self, x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
+        """The mean and the variance.
+
+        Each reduction that waits for another costs a GPU an exchange between blocks. Half-precision
+        data is summed in float32, which has digits to spare for taking both moments at once.
+        """
+        mean = self.mean(x, axes)
+        if self.dtype.itemsize == 2:
+            squares = self.mean(self.map(lambda x: x * x, x), axes)
+            return mean, self.map(_difference_of_moments, squares, mean)
+        return mean, self.mean(self.map(_squared_deviation, x, mean), axes)
+
+    def shifted_exponentials(self, x: Tensor, axes: Axes) -> tuple[Tensor, Tensor, Tensor]:
+        """A shift that keeps `exp(x - shift)` in range, those exponentials, and their sum."""
+        largest = self.reduce("max", x, axes)
+        shift = self.map(lambda m: m.apply("abs").eq(math.inf).select(0, m), largest)
+        powers = self.map(lambda x, shift: (x - shift).apply("exp"), x, shift)
+        return shift, powers, self.reduce("sum", powers, axes)
+
+
+def _difference_of_moments(squares: Any, mean: Any) -> Any:
+    variance = squares - mean * mean
+    return (variance < 0).select(0, variance)
+
+
+def _squared_deviation(x: Any, mean: Any) -> Any:
+    deviation = x - mean.builder.stationary(mean)
+    return deviation * deviation
+
+
+def _axes(x: Tensor, axes: Axes) -> list[int]:
+    listed = [axes] if isinstance(axes, int) else axes or range(x.ndim)
+    return sorted(axis % x.ndim for axis in listed)
+
+
+def _count(x: Tensor, axes: Axes) -> int:
+    return math.prod(x.shape[axis] for axis in _axes(x, axes))
+
+
+def _sum(on: Along, x: Tensor, dim: Axes = None, *_: Any, **__: Any) -> Tensor:
+    return on.reduce("sum", x, dim)
+
+
+def _mean(on: Along, x: Tensor, dim: Axes = None, *_: Any, **__: Any) -> Tensor:
+    return on.mean(x, dim)
+
+
+def _var(on: Along, x: Tensor, dim: Axes = None, correction: Any = None, **_: Any) -> Tensor:
+    count = _count(x, dim)
+    freedom = count - (1 if correction is None else correction)
+    factor = count / freedom if freedom > 0 else math.inf
+    return on.map(lambda variance: variance * factor, on.moments(x, dim)[1])
+
+
+def _std(on: Along, *args: Any, **kwargs: Any) -> Tensor:
+    return on.map(root_or_zero, _var(on, *args, **kwargs))
+
+
+def _layer_norm(
+    on: Along, x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    mean, variance = on.moments(x, range(-len(shape), 0))
+    scale = on.map(lambda variance: (variance + eps).apply("rsqrt"), variance)
+    x = on.map(lambda x, mean, scale: (x - mean) * scale, x, mean, scale)
+    x = x if weight is None else on.map(operator.mul, x, weight)
+    return x if bias is None else on.map(operator.add, x, bias)
+
+
+def _softmax(on: Along, x: Tensor, dim: int, *_: Any) -> Tensor:
+    _, powers, total = on.shifted_exponentials(x, dim)
+    return on.map(operator.mul, powers, on.map(lambda total: 1 / total, total))
+
+
+def _logsumexp(on: Along, x: Tensor, dim: Axes, *_: Any) -> Tensor:
+    shift, _powers, total = on.shifted_exponentials(x, dim)
+    return on.map(lambda shift, total: shift + total.apply("log"), shift, total)
+
+
+def _log_softmax(on: Along, x: Tensor, dim: int, *_: Any) -> Tensor:
+    shift, _powers, total = on.shifted_exponentials(x, dim)
+    logarithm = on.map(lambda total: total.apply("log"), total)
+    return on.map(lambda x, shift, logarithm: x - shift - logarithm, x, shift, logarithm)
+
+
+def _amax(on: Along, x: Tensor, dim: Axes = None, *_: Any) -> Tensor:
+    """The mean of the features that reach the maximum, so that they share its gradient."""
+    hits = on.map(lambda x, largest: x.eq(largest), x, on.reduce("max", x, dim))
+    total = on.reduce("sum", on.map(lambda hit, x: hit.ne(0).select(x, 0), hits, x), dim)
+    return on.map(operator.truediv, total, on.reduce("sum", hits, dim))
+
+
+def _max(on: Along, x: Tensor, dim: int | None = None, *_: Any) -> Tensor:
+    """The first feature that reaches the maximum, which takes all its gradient."""
+    if dim is None:
+        raise RowsMeet
+    shape = [-1] + [1] * (x.ndim - 1 - dim % x.ndim)
+    countdown = torch.arange(x.shape[dim], 0, -1, dtype=torch.float32, device=on.device)
+    ranks = on.layouts.literal(countdown).view(shape)
+    largest = on.reduce("max", x, dim)
+    hits = on.map(lambda x, top, rank: (x < top).select(0, rank), x, largest, ranks)
+    first = on.reduce("max", hits, dim)
+    chosen = on.map(lambda x, rank, first: rank.eq(first).select(x, 0), x, ranks, first)
+    return on.map(lambda x, top: top.ne(top).select(top, x), on.reduce("sum", chosen, dim), largest)
+
+
+def _mirrored(expansion: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda on, x, *args: on.map(operator.neg, expansion(on, on.map(operator.neg, x), *args))
+
+
+def _norm(on: Along, x: Tensor, order: float = 2, dim: Axes = None, *_: Any, **__: Any) -> Any:
+    if order == 2:
+        return on.map(root_or_zero, on.reduce("sum", on.map(lambda x: x * x, x), dim))
+    if order not in (1, math.inf):
+        return None
+    sizes = on.map(lambda x: x.apply("abs"), x)
+    return on.reduce("sum", sizes, dim) if order == 1 else _amax(on, sizes, dim)
+
+
+def _cumsum(on: Along, x: Tensor, dim: int, **_: Any) -> Tensor:
+    """A product with a triangle of ones."""
+    size = x.shape[dim]
+    triangle = torch.ones(size, size, dtype=on.dtype, device=on.device).tril()
+    weight = Traced((size, size), on.dtype, literal=triangle)
+    return products.multiply(on.layouts, x.movedim(dim, -1), weight, False).movedim(-1, dim)
+
+
+def _glu(on: Along, x: Tensor, dim: int = -1) -> Tensor:
+    return on.map(lambda value, gate: value * gate.apply("sigmoid"), *x.chunk(2, dim))
+
+
+EXPANSIONS: dict[str, Callable[..., Any]] = {
+    "sum": _sum,
+    "mean": _mean,
+    "var": _var,
+    "std": _std,
+    "var_mean": lambda on, x, dim=None, **options: [_var(on, x, dim, **options), on.mean(x, dim)],
+    "std_mean": lambda on, x, dim=None, **options: [_std(on, x, dim, **options), on.mean(x, dim)],
+    "native_layer_norm": _layer_norm,
+    "_softmax": _softmax,
+    "_log_softmax": _log_softmax,
+    "logsumexp": _logsumexp,
+    "amax": _amax,
+    "amin": _mirrored(_amax),
+    "max": _max,
+    "min": _mirrored(_max),
+    "linalg_vector_norm": _norm,
+    "cumsum": _cumsum,
+    "glu": _glu,
+}
+
+
+def expand(lowering: Lowering, call: Call) -> list[Tensor] | None:
+    results: Any = call.results
+    if not results[0].dtype.is_floating_point:
+        return None
+    args, kwargs = call.bind(lowering.layout)
+    on = Along(lowering.layouts, results[0].dtype, lowering.device)
+    expanded = EXPANSIONS[call.name](on, *args, **kwargs)
+    if expanded is None:
+        return None
+    return [x.reshape(result.shape) for x, result in zip(as_list(expanded), results, strict=False)]

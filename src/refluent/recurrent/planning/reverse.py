@@ -1,0 +1,197 @@
+"""The backward pass of a step, which is itself a step that runs the other way in time."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import Any
+
+from refluent.compiler.builder import Term
+from refluent.compiler.dtypes import BOOL
+from refluent.compiler.ir import Op, Value
+from refluent.compiler.primitives import PRIMITIVES
+from refluent.recurrent.planning.graph import Varies
+from refluent.recurrent.planning.saving import choose_saved, ports_for
+from refluent.recurrent.planning.vectors import Features, Multiplier, Port, Step, width_of
+
+
+@dataclass
+class Derivative:
+    """A step that saves what its backward pass needs, that pass, and how their ports relate.
+
+    Attributes:
+        forward: The original step, with further outputs.
+        backward: Its inputs are `cotangents`, `transposes` and ports of `forward`.
+        cotangents: For each of the original outputs, the input of `backward` for its gradient.
+        transposes: For each weight of `backward`, the weight of `forward` that it transposes.
+        gradients: For a sequence or an initial state, the output of `backward` that is its gradient.
+        factors: For a weight, the saved operands and the output of `backward` whose product over
+            all steps and rows is its gradient, with the product's number of blocks.
+        totals: The output of `backward` with the sums over time that make the other gradients.
+        summands: For a constant, the vectors of `totals` that are its gradient in each row.
+    """
+
+    forward: Step
+    backward: Step
+    cotangents: list[Port]
+    transposes: dict[Port, Port]
+    gradients: dict[Port, Port]
+    factors: dict[Port, tuple[Port, Port, int]]
+    totals: Port
+    summands: dict[Port, list[Features]]
+
+
+def differentiate(step: Step, wanted: list[Port], kept: list[Port], masked: bool) -> Derivative:
+    """The derivative for the `wanted` inputs. Those `kept` stay in memory whether used or not.
+
+    In a `masked` step, rows that are ignored have zero cotangents, which must beat any NaN.
+    """
+    builder, ops = step.builder, step.live_ops()
+    sweep = _Sweep(step, _active(step, ops, wanted), "scale" if masked else "mul")
+    cotangents = [sweep.seed(port) for port in step.outputs]
+    products = {}
+    for op in reversed(ops):
+        if op.name == "product":
+            products[op.attr.weight] = op, sweep.through_product(op)
+        else:
+            sweep.through(op)
+    carried = {carry: sweep.total(value) for value, carry in sweep.carries.items()}
+
+    written: dict[Any, Port] = {}
+    gradients, factors, summands, accumulators = {}, {}, {}, {}
+
+    def write(vectors: list[Features], like: Port) -> Port:
+        return written.setdefault((*vectors, like.dtype), Port("write", like.dtype, vectors))
+
+    operand_ports: dict[Any, Port] = {}
+    for port in wanted:
+        if port.role == "initial":
+            final = Port("final", port.dtype, [sweep.carries[value] for value in port.vectors])
+            gradients[port] = written[port] = final
+        elif port.role == "weight":
+            op, results = products[port]
+            saved = Port("write", port.dtype, list(op.operands))  # type: ignore[arg-type]
+            saved = operand_ports.setdefault((op.operands, port.dtype), saved)
+            factors[port] = saved, write(results, port), op.attr.blocks
+        elif port.varies is Varies.BY_STEP:
+            gradients[port] = write([sweep.total(vector) for vector in port.vectors], port)
+        else:
+            for gradient in (parts := [sweep.total(vector) for vector in port.vectors]):
+                if gradient not in accumulators:
+                    total = accumulators[gradient] = builder.leaf(gradient.width, builder.dtype)
+                    carried[total] = builder.widen(
+                        builder.apply("add", total, gradient), total.width
+                    )
+            summands[port] = [accumulators[gradient] for gradient in parts]
+    totals = Port("final", builder.dtype, list(accumulators.values()))
+    outputs = [*written.values(), *([totals] if accumulators else [])]
+    backward = Step(builder, [*cotangents, *sweep.transposes], outputs, carried, not step.reverse)
+
+    constants = [p for p in step.inputs if p.role == "read" and p.varies < Varies.BY_STEP]
+    at_hand = [*constants, *kept, *filter(_loses_nothing, operand_ports.values())]
+    saved_vectors, used = choose_saved(ops, step, backward, at_hand)
+    saved_ports = ports_for(saved_vectors, builder.dtype)
+    backward.inputs += [*used, *saved_ports]
+    forward = replace(step, outputs=[*step.outputs, *operand_ports.values(), *saved_ports])
+    return Derivative(
+        forward, backward, cotangents, sweep.transposes, gradients, factors, totals, summands
+    )
+
+
+def _loses_nothing(port: Port) -> bool:
+    return all(vector.stored.itemsize <= port.dtype.itemsize for vector in port.vectors)
+
+
+def _active(step: Step, ops: list[Op], wanted: list[Port]) -> set[Value]:
+    """The vectors that depend on the wanted inputs in a differentiable way."""
+    active: set[Value] = {vector for port in wanted for vector in port.vectors}
+    count = -1
+    while count != len(active):
+        count = len(active)
+        for op in ops:
+            if op.name == "product":
+                if op.attr.weight in wanted or not active.isdisjoint(op.operands):
+                    active.update(op.results)
+            elif any(operand in active for operand, _ in _partials(op)):
+                active.add(op.result)
+        active.update(value for value, following in step.carried.items() if following in active)
+    return active
+
+
+def _partials(op: Op) -> list[tuple[Any, Any]]:
+    """Each operand that a gradient passes to, with the rule for its partial derivative."""
+    if op.name in ("max", "stationary") or op.result.type is BOOL:
+        return []
+    if op.name in ("sum", "widen"):
+        return [(op.operands[0], lambda *_: 1)]
+    pairs = zip(op.operands, PRIMITIVES[op.name].partials, strict=False)
+    return [(operand, rule) for operand, rule in pairs if rule and operand.type is not BOOL]
+
+
+class _Sweep:
+    """Gathers the cotangent of each active vector."""
+
+    def __init__(self, step: Step, active: set[Value], product: str) -> None:
+        self.builder = step.builder
+        self.transposes: dict[Port, Port] = {}
+        self.carries = {value: self._like(value) for value in step.carried}
+        self._active = active
+        self._product = product
+        # By width, so that all the wide uses of one broadcast number share one reduction.
+        self._parts: dict[Value, dict[int, Value]] = defaultdict(dict)
+        for value, following in step.carried.items():
+            self._add(following, self.carries[value], value.width)
+
+    def seed(self, output: Port) -> Port:
+        if output.role == "final":
+            return Port("initial", output.dtype, [self.carries[value] for value in output.vectors])
+        port = Port("read", output.dtype, [self._like(vector) for vector in output.vectors])
+        for vector, cotangent in zip(output.vectors, port.vectors, strict=True):
+            self._add(vector, cotangent, vector.width)
+        return port
+
+    def through(self, op: Op) -> None:
+        if op.result not in self._parts:
+            return
+        cotangent = self.total(op.result)
+        terms = [self.builder.term(value) for value in (op.result, *op.operands)]
+        for operand, rule in _partials(op):
+            if operand in self._active:
+                part = self._times(self.builder.term(cotangent), rule(*terms))
+                self._add(operand, part.value, max(cotangent.width, operand.width))
+
+    def through_product(self, op: Op) -> list[Features]:
+        """Gives the cotangents of the results."""
+        cotangents = [self.total(result) for result in op.results]
+        if not self._active.isdisjoint(op.operands):
+            transpose = Port("weight", op.attr.weight.dtype)
+            self.transposes[transpose] = op.attr.weight
+            multiplier = Multiplier(transpose, op.attr.blocks)
+            parts = self.builder.multiply(cotangents, multiplier, map(width_of, op.operands))
+            for operand, part in zip(op.operands, parts, strict=True):
+                self._add(operand, part, part.width)
+        return cotangents
+
+    def total(self, vector: Value) -> Features:
+        builder, width = self.builder, width_of(vector)
+        total = None
+        for part_width, part in self._parts.get(vector, {}).items():
+            if part_width > width:
+                part = builder.reduce("sum", builder.widen(part, part_width))
+            total = part if total is None else builder.apply("add", total, part)
+        return builder.widen(total or builder.constant(0), width)
+
+    def _times(self, cotangent: Term, partial: Any) -> Term:
+        if not isinstance(partial, Term):
+            return -cotangent if partial == -1 else cotangent * partial
+        if partial.type is BOOL:
+            return partial.select(cotangent, 0)
+        return cotangent.apply(self._product, partial)
+
+    def _add(self, vector: Value, part: Value, width: int) -> None:
+        if vector in self._active:
+            parts = self._parts[vector]
+            parts[width] = self.builder.apply("add", parts[width], part) if width in parts else part
+
+    def _like(self, vector: Features) -> Features:
+        return self.builder.leaf(vector.width, self.builder.dtype)

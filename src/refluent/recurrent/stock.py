@@ -1,0 +1,280 @@
+"""`RNN`, `GRU` and `LSTM`: `torch.nn`'s layers, as ordinary cells on the shared machinery."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.utils.rnn import PackedSequence
+
+from refluent.recurrent import choice, compiled, nests
+from refluent.recurrent.arguments import Arguments
+from refluent.recurrent.cell import Cell
+from refluent.recurrent.diagnosis import describe_shapes
+from refluent.recurrent.engine import Engine, Explanation, Options, explain
+from refluent.recurrent.errors import FusionError, RecurrenceError
+from refluent.recurrent.schedules import vendor
+from refluent.recurrent.schedules.loop import run_loop
+from refluent.recurrent.sequences import Sequences
+from refluent.recurrent.tracing import plain_forms
+
+_CELLS: dict[str, Any] = {
+    "RNN_TANH": torch.rnn_tanh_cell,
+    "RNN_RELU": torch.rnn_relu_cell,
+    "GRU": torch.gru_cell,
+    "LSTM": torch.lstm_cell,
+}
+
+
+@dataclass
+class StockCell:
+    """One direction of one layer. `weights` are in the order of `torch.nn.LSTM.all_weights`."""
+
+    mode: str
+    weights: list[Tensor]
+
+    def __call__(self, x: Tensor, state: Any) -> Any:
+        gates, outputs = self.weights[1].shape
+        if state is None:
+            state = x.new_zeros(x.shape[0], outputs)
+            state = (state, x.new_zeros(x.shape[0], gates // 4)) if self.mode == "LSTM" else state
+        if len(self.weights) % 2 == 0:
+            return _CELLS[self.mode](x, state, *self.weights)
+        h, c = plain_forms.lstm_cell(x, state, *self.weights[:-1])
+        return F.linear(h, self.weights[-1]), c
+
+
+class StockLayer(nn.RNNBase):
+    """What the three layers share. Their parameters are PyTorch's own, made by its base class."""
+
+    def __init__(self, mode: str, *args: Any, schedule: str | None, **kwargs: Any) -> None:
+        choice.check_name(schedule, is_stock=True)
+        super().__init__(mode, *args, **kwargs)
+        self.schedule = schedule
+        self._engine = Engine()
+
+    def forward(
+        self,
+        input: Tensor | PackedSequence,
+        hx: Any = None,
+        *,
+        lengths: Tensor | None = None,
+        resets: Tensor | None = None,
+        reset_state: Any = None,
+    ) -> tuple[Any, Any]:
+        """As `torch.nn`'s, with the masks of `Recurrence`. `reset_state` is shaped like `hx`."""
+        arguments, weights = self._arguments(input, hx, lengths, resets, reset_state)
+        sequences = arguments.sequences
+        if torch.is_autocast_enabled(sequences.inputs[0].device.type):
+            with torch.autocast(sequences.inputs[0].device.type, enabled=False):
+                ys, state = self._run(sequences, weights)
+        else:
+            ys, state = self._run(sequences, weights)
+        return arguments.given_outputs(ys), arguments.given_state(state, axis=1)
+
+    def explain(self, input: Tensor | PackedSequence, hx: Any = None, **masks: Any) -> Explanation:
+        """How the first layer of that call would run: `.fused`, `.schedule` and `.reason`."""
+        arguments, weights = self._arguments(input, hx, **masks)
+        with torch.autocast(arguments.sequences.inputs[0].device.type, enabled=False):
+            if reason := self._why_vendor(arguments.sequences, weights):
+                return Explanation(True, "vendor", reason)
+            return explain(*self._direction(arguments.sequences, weights, 0), self._options())
+
+    def _run(self, sequences: Sequences, weights: list[list[Tensor]]) -> tuple[Tensor, Any]:
+        if self._why_vendor(sequences, weights):
+            return vendor.run(self, sequences, weights, lambda *a: self._layers(_in_the_loop, *a))
+        run = compiled.run if torch.compiler.is_compiling() else self._engine.run
+        return self._layers(run, sequences, weights)
+
+    def _layers(
+        self, run: Any, sequences: Sequences, weights: list[list[Tensor]]
+    ) -> tuple[Tensor, Any]:
+        directions, options, states = 1 + self.bidirectional, self._options(), []
+        for layer in range(self.num_layers):
+            outputs = []
+            for index in range(layer * directions, (layer + 1) * directions):
+                ys, state = run(*self._direction(sequences, weights, index), options)
+                outputs.append(ys)
+                states.append(state)
+            ys = torch.cat(outputs, -1) if self.bidirectional else outputs[0]
+            if layer + 1 < self.num_layers:
+                sequences = replace(sequences, inputs=[F.dropout(ys, self.dropout, self.training)])
+        return ys, nests.map_tensors(lambda *parts: torch.stack(parts), *states)
+
+    def _direction(
+        self, sequences: Sequences, weights: list[list[Tensor]], index: int
+    ) -> tuple[Cell, Sequences]:
+        states = [sequences.state, sequences.reset_state]
+        state, reset_state = [x if x is None else _layer_of(x, index) for x in states]
+        reverse = self.bidirectional and index % 2 == 1
+        masks = sequences.live, sequences.resets
+        own = Sequences(sequences.inputs, None, state, *masks, reset_state, reverse)
+        return Cell(StockCell(self.mode, weights[index])), own
+
+    def _options(self) -> Options:
+        choice.check_name(self.schedule, is_stock=True)
+        return Options(False, None if self.schedule == "vendor" else self.schedule, is_stock=True)
+
+    def _why_vendor(self, sequences: Sequences, weights: list[list[Tensor]]) -> str | None:
+        if vendor.is_exporting():
+            is_plain = sequences.live is None and sequences.resets is None and not self.proj_size
+            return "exporters know PyTorch's own layer" if is_plain else None
+        if self.schedule != "vendor":
+            return None
+        if sequences.resets is not None:
+            raise FusionError("The vendor schedule has no resets.", remedy="Leave schedule= out.")
+        return "it was asked for" if vendor.can_run(sequences) else None
+
+    def _arguments(
+        self, input: Any, hx: Any, lengths: Any = None, resets: Any = None, reset_state: Any = None
+    ) -> tuple[Arguments, list[list[Tensor]]]:
+        """Checks everything, and under autocast casts it."""
+        weights: Any = self.all_weights
+        is_packed = isinstance(input, PackedSequence)
+        data = input.data if is_packed else input
+        if not isinstance(data, torch.Tensor) or data.ndim not in ((2,) if is_packed else (2, 3)):
+            raise RecurrenceError(
+                f"input must be a tensor of 3 axes, or (T, {self.input_size}), or a PackedSequence, "
+                f"but is {describe_shapes(data)}."
+            )
+        if data.shape[-1] != self.input_size:
+            raise RecurrenceError(
+                f"input has shape {tuple(data.shape)}, but its last axis must be "
+                f"input_size, {self.input_size}."
+            )
+        unbatched = data.ndim == 2 and not is_packed
+        arguments = Arguments(
+            input, lengths, resets, batch_first=self.batch_first, unbatched=unbatched
+        )
+        sequences, like = arguments.sequences, weights[0][0]
+        rows = () if unbatched else (sequences.inputs[0].shape[1],)
+        sequences.state = arguments.batched_state(self._checked(hx, "hx", rows), axis=1)
+        if sequences.resets is not None:
+            reset_state = self._checked(reset_state, "reset_state", rows)
+            sequences.reset_state = arguments.batched_state(reset_state, axis=1)
+        casts = torch.is_autocast_enabled(like.device.type) and like.dtype != torch.float64
+        for name, nest in (("input", data), ("hx", hx), ("reset_state", reset_state)):
+            for tensor in nests.tensors_of(nest):
+                _check_placement(name, tensor, like, casts)
+        if casts:
+            dtype = torch.get_autocast_dtype(like.device.type)
+            everything = weights, sequences.inputs, sequences.state, sequences.reset_state
+            cast = nests.map_tensors(lambda tensor: tensor.to(dtype), everything)
+            weights, sequences.inputs, sequences.state, sequences.reset_state = cast
+        return arguments, weights
+
+    def _checked(self, state: Any, name: str, rows: tuple[int, ...]) -> Any:
+        if state is None:
+            return None
+        layers = self.num_layers * (1 + self.bidirectional)
+        expected: Any = (layers, *rows, self.proj_size or self.hidden_size)
+        if self.mode == "LSTM":
+            expected = expected, (layers, *rows, self.hidden_size)
+            state = tuple(state) if isinstance(state, list) else state
+        if nests.map_tensors(lambda tensor: tuple(tensor.shape), state) != expected:
+            kind = "a pair (h, c) of shapes" if self.mode == "LSTM" else "a tensor of shape"
+            raise RecurrenceError(
+                f"{name} must be {kind} {expected}, but has shape {describe_shapes(state)}."
+            )
+        return state
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (f", schedule={self.schedule!r}" if self.schedule else "")
+
+
+def _layer_of(state: Any, index: int) -> Any:
+    return nests.map_tensors(lambda tensor: tensor[index], state)
+
+
+def _in_the_loop(cell: Cell, sequences: Sequences, _: Options) -> tuple[Any, Any]:
+    return run_loop(cell, sequences)
+
+
+def _check_placement(name: str, tensor: Tensor, like: Tensor, casts: bool) -> None:
+    if tensor.device != like.device:
+        raise RecurrenceError(
+            f"{name} is on {tensor.device}, but the layer is on {like.device}. Move one with .to()."
+        )
+    if tensor.dtype != like.dtype and not (casts and tensor.is_floating_point()):
+        raise RecurrenceError(
+            f"{name} has dtype {tensor.dtype}, but the layer has {like.dtype}. "
+            "Convert one with .to()."
+        )
+
+
+class RNN(StockLayer):
+    """`torch.nn.RNN`, with `lengths`, `resets`, `explain` and `schedule`.
+
+    >>> ys, h = RNN(8, 32, nonlinearity="relu")(torch.randn(100, 4, 8))
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        *args: Any,
+        schedule: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if nonlinearity not in ("tanh", "relu"):
+            raise RecurrenceError(f'nonlinearity must be "tanh" or "relu", not {nonlinearity!r}.')
+        _refuse_projection(kwargs)
+        sizes = input_size, hidden_size, num_layers
+        super().__init__(f"RNN_{nonlinearity.upper()}", *sizes, *args, schedule=schedule, **kwargs)
+        self.nonlinearity = nonlinearity
+
+
+class GRU(StockLayer):
+    """`torch.nn.GRU`, with `lengths`, `resets`, `explain` and `schedule`.
+
+    >>> ys, h = GRU(8, 32)(torch.randn(100, 4, 8), lengths=torch.tensor([100, 7, 0, 55]))
+    """
+
+    def __init__(self, *args: Any, schedule: str | None = None, **kwargs: Any) -> None:
+        _refuse_projection(kwargs)
+        super().__init__("GRU", *args, schedule=schedule, **kwargs)
+
+
+class LSTM(StockLayer):
+    """`torch.nn.LSTM`, with `lengths`, `resets`, `explain` and `schedule`.
+
+    >>> ys, (h, c) = LSTM(8, 32, num_layers=2, bidirectional=True)(torch.randn(100, 4, 8))
+    """
+
+    def __init__(self, *args: Any, schedule: str | None = None, **kwargs: Any) -> None:
+        super().__init__("LSTM", *args, schedule=schedule, **kwargs)
+
+
+def _refuse_projection(kwargs: dict[str, Any]) -> None:
+    if "proj_size" in kwargs:
+        raise RecurrenceError("proj_size is only for LSTM, not for RNN or GRU.")
+
+
+Model = TypeVar("Model", bound=nn.Module)
+_REPLACEMENTS: dict[type, type[StockLayer]] = {nn.RNN: RNN, nn.GRU: GRU, nn.LSTM: LSTM}
+
+
+def swap_recurrent(model: Model) -> Model:
+    """Turns every `torch.nn.RNN`, `GRU` and `LSTM` in `model` into Refluent's, in place.
+
+    The layers stay the same objects, with the same parameters and hooks, so optimisers and
+    checkpoints carry on. Subclasses, which may have their own `forward`, are left with a warning.
+
+    >>> model = swap_recurrent(torch.nn.ModuleDict({"encoder": torch.nn.LSTM(8, 32)}))
+    """
+    for module in model.modules():
+        if type(module) in _REPLACEMENTS:
+            module.__class__ = _REPLACEMENTS[type(module)]
+            vars(module).update(schedule=None, _engine=Engine())
+        elif isinstance(module, tuple(_REPLACEMENTS)):
+            name = type(module).__name__
+            warnings.warn(
+                f"{name} is a subclass of PyTorch's layer, and was not swapped.", stacklevel=2
+            )
+    return model

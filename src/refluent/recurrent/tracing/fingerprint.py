@@ -1,0 +1,251 @@
+"""Everything that a cell's behaviour can depend on, apart from its tensors' values.
+
+A trace is reused only for an equal fingerprint. It is taken at every call, by walking from the
+cell through attributes, submodules, methods, closures and globals. Code that belongs to PyTorch,
+NumPy or Python itself is taken not to change.
+"""
+
+from __future__ import annotations
+
+import collections
+import dis
+import functools
+import random
+import sys
+import types
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from refluent import _torch_private as private
+from refluent.recurrent.errors import Unfusable
+
+_ATOMS = {bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size}
+_LIBRARIES = (sys.stdlib_module_names | {"torch", "numpy", "refluent"}) - {"__main__"}
+_PLAIN_RECORDS = ("SimpleNamespace", "Namespace")
+_ENTRY_POINTS = frozenset(
+    ["forward", "__call__", "__getattr__", "__getitem__", "__iter__", "__post_init__"]
+)
+_REFLECTION = frozenset(["getattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict"])
+_MOST_PARTS = 50_000
+
+# The attribute and global names that each kind of cell has been seen to mention.
+_mentioned: weakref.WeakKeyDictionary[Any, frozenset[str]] = weakref.WeakKeyDictionary()
+
+
+class Fingerprint:
+    """What was found by walking from `function` and `others`.
+
+    Attributes:
+        key: Hashable, and equal for cells that do the same thing with their `tensors`.
+        tensors: The parameters and other tensors within reach, each once.
+        containers: The dicts, lists, closure cells and so on that the cell could change.
+        modules: The modules within reach.
+        code: The user's code within reach.
+    """
+
+    def __init__(self, function: Any, *others: Any) -> None:
+        kind = getattr(function, "__code__", type(function))
+        self._names = _mentioned.get(kind, _ENTRY_POINTS)
+        # Attributes that no code mentions, such as a trainer's counters, are left out. Walking
+        # may find more code, and so more names.
+        while True:
+            self._walk((function, *others))
+            found = [names for names in map(_names_in, self.code) if not names <= self._names]
+            if not found:
+                break
+            self._names = _mentioned[kind] = self._names.union(*found)
+        self.key = tuple(self._parts)
+
+    def _walk(self, roots: tuple[Any, ...]) -> None:
+        self.tensors: list[Tensor] = []
+        self.containers: list[Any] = []
+        self.modules: list[nn.Module] = []
+        self.code: list[types.CodeType] = []
+        self._parts: list[Any] = []
+        self._seen: dict[int, tuple[int, Any]] = {}
+        self._reflective = not _REFLECTION.isdisjoint(self._names)
+        for root in roots:
+            self._visit(root)
+
+    def _visit(self, value: Any) -> None:
+        kind = type(value)
+        if kind in _ATOMS:
+            self._parts += kind, value
+        elif id(value) in self._seen:
+            self._parts.append(self._seen[id(value)][0])
+        else:
+            self._seen[id(value)] = len(self._seen), value
+            if isinstance(value, Tensor):
+                self._tensor(value)
+            elif isinstance(value, nn.Module):
+                self._module(value)
+            else:
+                self._other(value)
+
+    def _tensor(self, tensor: Tensor) -> None:
+        self.tensors.append(tensor)
+        if type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided:
+            layout = tensor.shape, tensor.stride()
+            self._parts += layout, tensor.dtype, tensor.device, tensor.requires_grad
+        else:
+            self._parts += type(tensor), tensor.dtype
+
+    def _module(self, module: nn.Module) -> None:
+        if isinstance(module, torch.jit.ScriptModule):
+            raise Unfusable("it holds a TorchScript module; pass the module it was made from")
+        self.modules.append(module)
+        self._parts.append(tuple([type(hook) for hook in private.module_hooks(module)]))
+        self._instance(module, private.MODULE_BOOKKEEPING)
+        for table in private.module_tables(module):
+            self._table(table, table)
+
+    def _instance(self, value: Any, hidden: frozenset[str] = frozenset()) -> None:
+        own_classes, wholly_own = _lineage(type(value))
+        self._parts.append(type(value))
+        for own_class in own_classes:
+            self._visit(own_class)
+        attributes = getattr(value, "__dict__", {})
+        names = [name for name in attributes if name not in hidden]
+        if wholly_own and not self._reflective:
+            names = [name for name in names if name in self._names or name == "training"]
+        self._table(attributes, names)
+
+    def _table(self, table: Any, names: Iterable[Any]) -> None:
+        self.containers.append(table)
+        for name in names:
+            self._parts.append(name)
+            self._visit(table[name])
+
+    def _items(self, container: Any, items: Iterable[Any]) -> None:
+        self.containers.append(container)
+        self._parts.append(type(container))
+        for item in items:
+            self._visit(item)
+            if len(self._parts) > _MOST_PARTS:
+                raise Unfusable(f"it reaches a {type(container).__name__} too large to watch")
+        self._parts.append(...)
+
+    def _other(self, value: Any) -> None:
+        match value:
+            case types.FunctionType():
+                self._function(value)
+            case tuple() | list() | set() | frozenset() | collections.deque():
+                self._items(value, value)
+            case dict():
+                self._items(value, (part for item in value.items() for part in item))
+            case type() if _is_own(value.__module__):
+                self._class(value)
+            case types.ModuleType() if _is_own(value.__name__):
+                self._table(vars(value), sorted(self._names & vars(value).keys()))
+            case types.MethodType():
+                self._items(value, (value.__func__, value.__self__))
+            case types.CellType():
+                self._items(value, _contents(value))
+            case functools.partial():
+                self._items(value, (value.func, value.args, value.keywords))
+            case staticmethod() | classmethod():
+                self._visit(value.__func__)
+            case property():
+                self._visit(value.fget)
+            case np.ndarray() | np.generic():
+                self._items(value, (value.shape, value.dtype.str, hash(value.tobytes())))
+            case Iterator() | random.Random() | np.random.Generator() | np.random.RandomState():
+                raise Unfusable(f"it draws from a Python {type(value).__name__} at each step")
+            case torch.jit.ScriptFunction():
+                raise Unfusable(f"it calls the TorchScript function {value.name}; drop the script")
+            case _ if _is_record(type(value)):
+                self._instance(value)
+                self._items(value, [getattr(value, name, None) for name in _slots(type(value))])
+            case _:
+                self._parts.append(_Identity(value))
+
+    def _class(self, own_class: type) -> None:
+        self._parts.append(own_class)
+        self.containers.append(own_class)
+        for name, member in vars(own_class).items():
+            if name in self._names or (self._reflective and not name.startswith("__")):
+                self._parts.append(name)
+                self._visit(member)
+
+    def _function(self, function: types.FunctionType) -> None:
+        namespace = function.__globals__
+        if not _is_own(namespace.get("__name__")):
+            self._parts.append(_Identity(function))
+            self._visit(getattr(function, "__wrapped__", None))
+            return
+        code = function.__code__
+        self.code.append(code)
+        self._parts.append(_Identity(code))
+        for part in (function.__defaults__, function.__kwdefaults__, function.__closure__):
+            self._visit(part)
+        self._table(vars(function), list(vars(function)))
+        self._table(namespace, [name for name in _globals_in(code) if name in namespace])
+
+
+class _Identity:
+    """Stands in a key for an object that is compared by identity, and keeps its id in use."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self.value is other.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+def _contents(cell: types.CellType) -> list[Any]:
+    try:
+        return [cell.cell_contents]
+    except ValueError:
+        return []
+
+
+def _is_own(module_name: str | None) -> bool:
+    return (module_name or "").partition(".")[0] not in _LIBRARIES
+
+
+def _is_record(kind: type) -> bool:
+    """Whether instances are walked by their attributes."""
+    ours = hasattr(kind, "__dataclass_fields__")
+    return ours or _is_own(kind.__module__) or kind.__name__ in _PLAIN_RECORDS
+
+
+@functools.lru_cache(maxsize=1024)
+def _lineage(kind: type) -> tuple[list[type], bool]:
+    """The user's classes that `kind` is made of, and whether all its behaviour comes from them."""
+    bases = [base for base in kind.__mro__ if base not in (nn.Module, object)]
+    own = [base for base in bases if _is_own(base.__module__)]
+    return own, bool(own) and own == bases
+
+
+def _slots(kind: type) -> list[str]:
+    members = [member for base in _lineage(kind)[0] for member in vars(base).values()]
+    return [m.__name__ for m in members if isinstance(m, types.MemberDescriptorType)]
+
+
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from nested_code(constant)
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_in(code: types.CodeType) -> frozenset[str]:
+    words = [word for part in nested_code(code) for word in (*part.co_names, *part.co_consts)]
+    return frozenset(word for word in words if isinstance(word, str))
+
+
+@functools.lru_cache(maxsize=4096)
+def _globals_in(code: types.CodeType) -> list[str]:
+    instructions = (step for part in nested_code(code) for step in dis.get_instructions(part))
+    return sorted({step.argval for step in instructions if step.opname.endswith("_GLOBAL")})

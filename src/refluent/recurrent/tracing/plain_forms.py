@@ -1,0 +1,138 @@
+"""Plain definitions of functions that PyTorch runs as one opaque kernel on some devices.
+
+A cell is traced through these, so that its trace is the same everywhere. Unlike the kernels, they
+also work under `torch.func`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+Bias = Tensor | None
+
+
+def rnn_cell(activation: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
+    def cell(
+        x: Tensor, h: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Bias = None, b_hh: Bias = None
+    ) -> Tensor:
+        return activation(F.linear(x, w_ih, b_ih) + F.linear(h, w_hh, b_hh))
+
+    return cell
+
+
+def gru_cell(
+    x: Tensor, h: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Bias = None, b_hh: Bias = None
+) -> Tensor:
+    x_reset, x_update, x_new = F.linear(x, w_ih, b_ih).chunk(3, -1)
+    h_reset, h_update, h_new = F.linear(h, w_hh, b_hh).chunk(3, -1)
+    new = torch.tanh(x_new + torch.sigmoid(x_reset + h_reset) * h_new)
+    return new + torch.sigmoid(x_update + h_update) * (h - new)
+
+
+def lstm_cell(
+    x: Tensor,
+    state: Sequence[Tensor],
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Bias = None,
+    b_hh: Bias = None,
+) -> tuple[Tensor, Tensor]:
+    h, c = state
+    i, f, g, o = (F.linear(x, w_ih, b_ih) + F.linear(h, w_hh, b_hh)).chunk(4, -1)
+    c = torch.sigmoid(f) * c + torch.sigmoid(i) * torch.tanh(g)
+    return torch.sigmoid(o) * torch.tanh(c), c
+
+
+def _dropout(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, **other: bool
+) -> Any:
+    if not other.get("train", training) or not 0 < p < 1:
+        return NotImplemented
+    kept = torch.empty_like(input, dtype=torch.bool).bernoulli_(1 - p)
+    result = input * kept * (1 / (1 - p))
+    return input.copy_(result) if inplace else result
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: list[int]) -> Tensor:
+    x = x if weight is None else x * weight.view(shape)
+    return x if bias is None else x + bias.view(shape)
+
+
+def _along_channels(x: Tensor) -> list[int]:
+    return [-1] + [1] * (x.ndim - 2)
+
+
+def _rms_norm(
+    input: Tensor, normalized_shape: Sequence[int], weight: Bias = None, eps: float | None = None
+) -> Tensor:
+    x = input.to(torch.promote_types(input.dtype, torch.float32))
+    mean_square = x.square().mean(list(range(-len(normalized_shape), 0)), keepdim=True)
+    x = x * torch.rsqrt(mean_square + (torch.finfo(x.dtype).eps if eps is None else eps))
+    return _affine(x.to(input.dtype), weight, None, list(normalized_shape))
+
+
+def _group_norm(
+    input: Tensor, num_groups: int, weight: Bias = None, bias: Bias = None, eps: float = 1e-5
+) -> Tensor:
+    groups = input.reshape(input.shape[0], num_groups, -1)
+    x = F.layer_norm(groups, groups.shape[-1:], eps=eps).view(input.shape)
+    return _affine(x, weight, bias, _along_channels(x))
+
+
+def _batch_norm(
+    input: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    weight: Bias = None,
+    bias: Bias = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    if training:
+        return NotImplemented
+    shape = _along_channels(input)
+    x = (input - running_mean.view(shape)) * torch.rsqrt(running_var + eps).view(shape)
+    return _affine(x, weight, bias, shape).to(input.dtype)
+
+
+class PlainForm(NamedTuple):
+    """`function` may give `NotImplemented`, to leave a call as it is.
+
+    Where autocast has a rule for the original, tracing `imitates_dtype` by running that too.
+    """
+
+    function: Callable[..., Any]
+    imitates_dtype: bool = True
+
+
+_CELLS: dict[Any, PlainForm] = {
+    torch.rnn_tanh_cell: PlainForm(rnn_cell(torch.tanh)),
+    torch.rnn_relu_cell: PlainForm(rnn_cell(torch.relu)),
+    torch.gru_cell: PlainForm(gru_cell),
+    torch.lstm_cell: PlainForm(lstm_cell),
+}
+PLAIN_FORMS = _CELLS | {
+    F.dropout: PlainForm(_dropout, imitates_dtype=False),
+    torch.dropout: PlainForm(_dropout, imitates_dtype=False),
+    F.batch_norm: PlainForm(_batch_norm, imitates_dtype=False),
+    F.rms_norm: PlainForm(_rms_norm),
+    torch.rms_norm: PlainForm(_rms_norm),
+    F.group_norm: PlainForm(_group_norm),
+}
+
+
+class PlainCells(TorchFunctionMode):
+    """Runs `torch.nn`'s cells in their plain forms."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        function = _CELLS[function].function if function in _CELLS else function
+        return function(*args, **(kwargs or {}))

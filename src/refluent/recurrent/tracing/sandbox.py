@@ -1,0 +1,151 @@
+"""Lets a cell run for tracing without leaving a mark on Python's state.
+
+A cell that would leave one cannot be fused, because a fused cell's Python code does not run.
+"""
+
+from __future__ import annotations
+
+import collections
+import dis
+import random
+import threading
+import types
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+from torch import nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.weight_norm import WeightNorm
+
+from refluent import _torch_private as private
+from refluent.compiler.errors import Position
+from refluent.recurrent.errors import Unfusable
+from refluent.recurrent.tracing.fingerprint import Fingerprint, nested_code
+from refluent.recurrent.tracing.recorder import user_position
+
+# These hooks only recompute a weight from parameters, and keep it in an attribute.
+_WEIGHT_HOOKS = (BasePruningMethod, WeightNorm)
+_MISSING = object()
+
+
+@contextmanager
+def sandbox(fingerprint: Fingerprint) -> Iterator[None]:
+    """Undoes whatever the body changes within the cell's reach, and then raises `Unfusable`."""
+    snapshots = [(container, _entries(container)) for container in fingerprint.containers]
+    generators = random.getstate(), np.random.get_state()
+    try:
+        with ExitStack() as stack:
+            for module in filter(_has_hooks, fingerprint.modules):
+                stack.enter_context(module.register_forward_pre_hook(_stopper(), prepend=True))
+            yield
+    finally:
+        changed = [name for container, before in snapshots for name in _undo(container, before)]
+        sampled = _undo_sampling(*generators)
+    recomputed = {name for module in fingerprint.modules for name in _recomputed_weights(module)}
+    for name in changed:
+        if name not in recomputed:
+            raise Unfusable(f"it changes {name} at each step", _mention(fingerprint, name))
+    if sampled:
+        reason = "it draws from Python's or NumPy's random generator; draw from PyTorch's"
+        raise Unfusable(reason, _mention(fingerprint, "random"))
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    return not all(isinstance(hook, _WEIGHT_HOOKS) for hook in private.module_hooks(module))
+
+
+def _recomputed_weights(module: nn.Module) -> list[str]:
+    hooks = private.module_hooks(module)
+    return [private.hooked_weight(hook) for hook in hooks if isinstance(hook, _WEIGHT_HOOKS)]
+
+
+def _stopper() -> Any:
+    tracing_thread = threading.get_ident()
+
+    def stop(module: nn.Module, _: Any) -> None:
+        if threading.get_ident() == tracing_thread:
+            reason = f"its {type(module).__name__} has a hook, which must run at every step"
+            raise Unfusable(reason, user_position())
+
+    return stop
+
+
+def _entries(container: Any) -> Any:
+    """A shallow copy of what can change in a container."""
+    match container:
+        case dict():
+            return dict(container)
+        case type():
+            return dict(vars(container))
+        case list() | set() | collections.deque():
+            return list(container)
+        case types.CellType():
+            return [] if container == types.CellType() else [container.cell_contents]
+        case np.ndarray():
+            return container.copy()
+        case _ if hasattr(container, "__slots__") and not isinstance(container, tuple):
+            return {name: getattr(container, name, _MISSING) for name in container.__slots__}
+    return None
+
+
+def _undo(container: Any, before: Any) -> list[str]:
+    """Puts a container back as it was, and names what had changed."""
+    now = _entries(container)
+    if isinstance(before, dict):
+        keys = [k for k in before | now if before.get(k, _MISSING) is not now.get(k, _MISSING)]
+        keys = [key for key in keys if key != "__warningregistry__"]
+        for key in keys:
+            _put_back(container, key, before.get(key, _MISSING))
+        return [str(key) for key in keys]
+    if isinstance(before, np.ndarray) and before.tobytes() != now.tobytes():
+        container[...] = before
+        return ["a NumPy array"]
+    if not isinstance(before, list) or list(map(id, before)) == list(map(id, now)):
+        return []
+    if isinstance(container, types.CellType):
+        container.cell_contents = before[0] if before else None
+        return ["a closure variable"]
+    container.clear()
+    (container.update if isinstance(container, set) else container.extend)(before)
+    return [f"a {type(container).__name__}"]
+
+
+def _put_back(container: Any, key: Any, value: Any) -> None:
+    if not isinstance(container, dict):
+        delattr(container, key) if value is _MISSING else setattr(container, key, value)
+    elif value is _MISSING:
+        del container[key]
+    else:
+        container[key] = value
+
+
+def _undo_sampling(python_state: Any, numpy_state: Any) -> bool:
+    same_numpy = all(map(np.array_equal, numpy_state, np.random.get_state()))
+    if same_numpy and python_state == random.getstate():
+        return False
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)
+    return True
+
+
+def _mention(fingerprint: Fingerprint, name: str) -> Position | None:
+    """The line that most likely made a change: one that assigns to `name`, or else uses it."""
+    steps = [
+        (step, part)
+        for code in fingerprint.code
+        for part in nested_code(code)
+        for step in dis.get_instructions(part)
+        if step.positions and step.positions.lineno
+    ]
+    hints = (
+        lambda step: step.argval == name and step.opname.startswith("STORE"),
+        lambda step: step.argval == name,
+        lambda step: step.opname in ("STORE_DEREF", "STORE_SUBSCR") or step.argval == "append",
+    )
+    for hint in hints:
+        for step, code in steps:
+            if hint(step) and step.positions:
+                return Position(code.co_filename, step.positions.lineno or 0, code.co_name)
+    return None

@@ -1,0 +1,123 @@
+"""A trace: one step of a cell as pure calls, in which every tensor is assigned once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from refluent.compiler.errors import Position
+from refluent.recurrent.nests import Structure
+
+# A tensor that a call of the layer supplies: its role, such as "input", "state" or "external"
+# (a parameter, or any other tensor that the cell holds), and its number within that role.
+Root = tuple[str, int]
+
+
+@dataclass(eq=False)
+class Traced:
+    """A tensor of a trace: a `root`, a `literal` written in the cell, or a result of `call`.
+
+    `batch_axis` is the axis whose size is a multiple of the batch size, if there is one.
+    """
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    root: Root | None = None
+    literal: Tensor | None = None
+    call: Call | None = None
+    batch_axis: int | None = None
+
+
+@dataclass(eq=False)
+class Call:
+    """`function(*args, **kwargs)`, with a `Traced` for each tensor. `name` is ATen's."""
+
+    name: str
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    position: Position | None
+    results: list[Traced | None] = field(default_factory=list)
+    counts_rows: bool = False  # Whether a size among the arguments follows the batch size.
+
+    def arguments(self) -> list[Any]:
+        return [*self.args, *self.kwargs.values()]
+
+    def leaves(self) -> list[Any]:
+        """The arguments, with lists spread out."""
+        return [leaf for argument in self.arguments() for leaf in as_list(argument)]
+
+    def operands(self) -> list[Traced]:
+        return [leaf for leaf in self.leaves() if isinstance(leaf, Traced)]
+
+    def bind(self, value_of: Callable[[Traced], Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments, with `value_of(tensor)` for each tensor."""
+        return replace_in_arguments(Traced, value_of, self.args, self.kwargs)
+
+    def run(self, value_of: Callable[[Traced], Any]) -> list[Any]:
+        args, kwargs = self.bind(value_of)
+        return as_list(self.function(*args, **kwargs))
+
+
+@dataclass(eq=False)
+class Trace:
+    """The calls that lead to the new `state` and the `outputs`, for `batch` rows."""
+
+    batch: int
+    calls: list[Call]
+    state: list[Traced]
+    state_structure: Structure
+    outputs: list[Traced]
+    output_structure: Structure
+
+    @property
+    def ends(self) -> list[Traced]:
+        return self.state + self.outputs
+
+
+def calls_behind(tensors: list[Traced], calls: list[Call]) -> list[Call]:
+    """Those of `calls` that `tensors` depend on, in order."""
+    needed = {tensor.call for tensor in tensors}
+    for call in reversed(calls):
+        if call in needed:
+            needed.update(operand.call for operand in call.operands())
+    return [call for call in calls if call in needed]
+
+
+def replace_in_arguments(
+    kind: type, replace: Callable[[Any], Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    def visit(argument: Any) -> Any:
+        if type(argument) in (list, tuple):
+            return type(argument)([visit(item) for item in argument])
+        return replace(argument) if isinstance(argument, kind) else argument
+
+    return [visit(argument) for argument in args], {k: visit(v) for k, v in kwargs.items()}
+
+
+def as_list(results: Any) -> list[Any]:
+    return list(results) if isinstance(results, list | tuple) else [results]
+
+
+# Writing in place is traced as making a new buffer, of which later views are taken afresh. A
+# window is the (sizes, strides, offset) of a view into a buffer laid out with `strides`.
+
+
+def window(buffer: Tensor, strides: list[int], sizes: Any, steps: Any, offset: int) -> Tensor:
+    return _laid_out(buffer, strides).as_strided(sizes, steps, offset)
+
+
+def overwrite(
+    buffer: Tensor, source: Tensor, strides: list[int], sizes: Any, steps: Any, offset: int
+) -> Tensor:
+    result = _laid_out(buffer, strides)
+    result.as_strided(sizes, steps, offset).copy_(source)
+    return result
+
+
+def _laid_out(buffer: Tensor, strides: list[int]) -> Tensor:
+    return buffer.new_empty_strided(buffer.shape, strides).copy_(buffer)

@@ -1,0 +1,97 @@
+"""Watches a cell's Python-level calls for what a trace of ATen operations would miss."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from refluent.recurrent.nests import map_tensors
+from refluent.recurrent.tracing.plain_forms import PLAIN_FORMS
+from refluent.recurrent.tracing.recorder import Recorder, refuse
+from refluent.recurrent.tracing.trace import replace_in_arguments
+
+# A comparison that the cell made of the batch size: `compare(batch, number)` gave `outcome`.
+Condition = tuple[Callable[[int, int], bool], int, bool]
+
+_UNSEEN_EFFECTS = {
+    "a gradient hook or a derivative": "register_hook retain_grad backward grad",
+    "a tensor's values or memory in Python": "item tolist numpy data_ptr untyped_storage storage "
+    "__array__ __dlpack__ __cuda_array_interface__ __bool__ __int__ __float__ __index__ __repr__ "
+    "__format__ __deepcopy__ __reduce_ex__",
+}
+_REFUSED = {name: effect for effect, names in _UNSEEN_EFFECTS.items() for name in names.split()}
+
+
+def _noting(compare: Callable[[int, int], bool]) -> Callable[..., Any]:
+    def method(self: _BatchSize, other: Any) -> Any:
+        outcome = compare(int(self), int(other) if isinstance(other, _BatchSize) else other)
+        if type(other) in (int, float):
+            self.conditions.add((compare, other, outcome))
+        return outcome
+
+    return method
+
+
+class _BatchSize(int):
+    """The batch size as a cell sees it in a shape. It notes what it is compared with."""
+
+    conditions: set[Condition]
+    __hash__ = int.__hash__
+    __eq__, __ne__ = _noting(operator.eq), _noting(operator.ne)
+    __lt__, __le__ = _noting(operator.lt), _noting(operator.le)
+    __gt__, __ge__ = _noting(operator.gt), _noting(operator.ge)
+
+
+class Watcher(TorchFunctionMode):
+    """Refuses unseen effects, and swaps in plain forms and the `stand_ins` of tensors (by id)."""
+
+    def __init__(self, recorder: Recorder, batch: int, stand_ins: dict[int, Tensor]) -> None:
+        super().__init__()
+        self.conditions: set[Condition] = set()
+        self._recorder = recorder
+        self._stand_ins = stand_ins
+        self._batch = _BatchSize(batch)
+        self._batch.conditions = self.conditions
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = replace_in_arguments(Tensor, self.stand_in, args, kwargs or {})
+        name = getattr(function, "__name__", "")
+        if name == "__set__":
+            raise refuse(f"it assigns to a tensor's .{function.__self__.__name__}")
+        if name == "__get__":
+            owner = function.__self__
+            name = getattr(owner, "fget", owner).__name__
+        if name in _REFUSED:
+            raise refuse(f"it uses {name}, for {_REFUSED[name]}")
+        if function in PLAIN_FORMS:
+            return self._in_plain_form(function, args, kwargs)
+        result = function(*args, **kwargs)
+        if name not in ("size", "shape"):
+            return result
+        if isinstance(result, torch.Size):
+            return torch.Size([self._marked(size) for size in result])
+        return self._marked(result)
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        return self._stand_ins.get(id(tensor), tensor)
+
+    def _marked(self, size: int) -> int:
+        return self._batch if size == int(self._batch) else size
+
+    def _in_plain_form(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        form = PLAIN_FORMS[function]
+        result = form.function(*args, **kwargs)
+        if result is NotImplemented:
+            return function(*args, **kwargs)
+        if not form.imitates_dtype:
+            return result
+        with self._recorder.paused(), torch.no_grad():
+            original = function(*args, **kwargs)
+        return map_tensors(lambda tensor, like: tensor.to(like.dtype), result, original)
