@@ -93,6 +93,16 @@ def test_a_variable_may_hold_any_of_several_arrays(device):
     assert_as_numpy(kernel, cube(), np.arange(4.0), np.zeros(4), device=device)
 
 
+def test_an_array_may_be_assigned_further_down_its_loop(device):
+    def kernel(x):
+        for k, row in enumerate(x):
+            if k:
+                previous[0] += row[1] * np.float32("2")  # noqa: F821
+            previous = row  # noqa: F841
+
+    assert_as_numpy(kernel, cube()[0], device=device)
+
+
 def test_a_0d_array_is_a_scalar_and_an_array(device):
     @simt.jit
     def kernel(gain, total, x):

@@ -98,6 +98,7 @@ def test_numbas_types_helpers_and_names(device):
     numba = pytest.importorskip("numba")
     from numba import cuda
     from numba.cuda import libdevice, syncthreads, threadIdx
+    from numba.np.unsafe.ndarray import to_fixed_tuple
 
     @numba.njit
     def total(row):
@@ -114,7 +115,7 @@ def test_numbas_types_helpers_and_names(device):
     def kernel(x: "float32[:, :]", y):  # noqa: F821
         sums = cuda.shared.array(4, dtype=numba.types.float32)
         i: int = cuda.grid(1)
-        sums[threadIdx.x] = total(x[i])
+        sums[threadIdx.x] = total(to_fixed_tuple(x[i], 3))
         syncthreads()
         cuda.atomic.add(y, i, softplus(sums[numba.int32(3 - cuda.laneid)]) * cuda.warpsize)
 

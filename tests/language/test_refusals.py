@@ -51,6 +51,7 @@ MISTAKES = {
     "x[0] = nn": "(?s)`nn` is not defined.*Did you mean `n`",
     "simt.syncthread()": "Did you mean `syncthreads`",
     "x[0] = torch.sin(s)": "Use math.sin",
+    "x[0] = x[1].sqrt()": "Use math.sqrt",
     "a = np.zeros(3)": "simt.local.array",
     "x[0] = np.random.rand()": "simt.random.uniform",
     "x[0] = TENSOR[0]": "not one of the kernel's arguments",

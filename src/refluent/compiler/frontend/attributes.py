@@ -7,7 +7,7 @@ from collections.abc import Callable
 from refluent.compiler.dtypes import I64, DType
 from refluent.compiler.frontend import host, views
 from refluent.compiler.frontend.emitter import Emitter
-from refluent.compiler.frontend.intrinsics import FUNCTIONS, Intrinsic
+from refluent.compiler.frontend.intrinsics import FUNCTIONS, Intrinsic, substitute
 from refluent.compiler.frontend.items import (
     UNSET,
     ZERO,
@@ -41,7 +41,7 @@ def attribute(e: Emitter, item: Item, name: str) -> Item:
         return Static(kind if is_plain else float_type(e, item) if is_real(kind) else I64)
     if item is UNSET:
         return item
-    remedy = "Remove it, or compute it before the launch and pass it in."
+    remedy = substitute(name) or "Remove it, or compute it before the launch and pass it in."
     if isinstance(item, View):
         methods = [x.removeprefix("method.") for x in FUNCTIONS if x.startswith("method.")]
         remedy = f"An array has: {', '.join([*_OF_ARRAYS, *methods])}."

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -49,17 +49,9 @@ class Emitter(Builder):
         """Raises `error` at run time unless `condition` holds."""
         self.check(condition, condition, Fault(error, message), *details)
 
-    def emit(
-        self,
-        name: str,
-        operands: Sequence[Value] = (),
-        types: Sequence[DType] = (),
-        attr: Any = None,
-        array: Array | None = None,
-        blocks: tuple[Block, ...] = (),
-    ) -> tuple[Value, ...]:
+    def emit(self, *arguments: Any, **keywords: Any) -> tuple[Value, ...]:
         self.spend()
-        return super().emit(name, operands, types, attr, array, blocks)
+        return super().emit(*arguments, **keywords)
 
     def spend(self, operations: int = 1) -> None:
         self.spent += operations

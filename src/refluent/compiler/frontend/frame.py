@@ -16,6 +16,7 @@ from refluent.compiler.frontend import host, rules, sequences, syntax
 from refluent.compiler.frontend.emitter import OPERATIONS_PER_CALL, Emitter
 from refluent.compiler.frontend.function import Definition, DeviceFunction
 from refluent.compiler.frontend.intrinsics import FUNCTIONS, Intrinsic, Routine, substitute
+from refluent.compiler.frontend.intrinsics.python import to_float
 from refluent.compiler.frontend.items import NONE, UNSET, Call, Item, Static, noun, rebuild
 from refluent.compiler.frontend.numbers import cast
 from refluent.compiler.frontend.objects import as_dtype, python_function, qualified_name
@@ -129,7 +130,8 @@ class Frame(Statements):
         if not isinstance(obj, str) and (dtype := as_dtype(obj)):
             if len(arguments) != 1 or keywords:
                 raise e.error("A cast takes one number.", f"Write {dtype.value}(x).")
-            return cast(e, number(e, arguments[0]), dtype)
+            (x,) = arguments
+            return cast(e, number(e, to_float(e, x) if isinstance(x, Static) else x), dtype)
         if isinstance(obj, type) and issubclass(obj, tuple) and hasattr(obj, "_fields"):
             given = self._match(obj.__name__, inspect.signature(obj), arguments, keywords)
             return e.bounded(rebuild(obj, given.values()))

@@ -10,7 +10,7 @@ from refluent.compiler.dtypes import I64
 from refluent.compiler.frontend import sequences, syntax, views
 from refluent.compiler.frontend.emitter import Emitter, verbatim
 from refluent.compiler.frontend.expressions import Expressions
-from refluent.compiler.frontend.items import NONE, Item, Static, View, noun
+from refluent.compiler.frontend.items import NONE, UNSET, Item, Static, View, noun
 from refluent.compiler.frontend.joins import select
 from refluent.compiler.frontend.scope import (
     BROKE,
@@ -93,8 +93,7 @@ class Statements(Expressions):
         if isinstance(node.target, ast.Name):
             old = self.read(node.target.id)
             self.scope.assign(node.target.id, self.operate(node.op, old, self.visit(node.value)))
-        else:
-            place = self._place(node.target)
+        elif place := self._place(node.target):
             old = views.element_or_row(self.e, place)
             views.store(self.e, place, self.operate(node.op, old, self.visit(node.value)))
 
@@ -104,8 +103,8 @@ class Statements(Expressions):
         elif isinstance(target, ast.Tuple | ast.List):
             for inner, element in zip(target.elts, self._unpack(target.elts, item), strict=True):
                 self._bind(inner.value if isinstance(inner, ast.Starred) else inner, element)
-        else:
-            views.store(self.e, self._place(target), item)
+        elif place := self._place(target):
+            views.store(self.e, place, item)
 
     def _unpack(self, targets: list[ast.expr], item: Item) -> Sequence[Item]:
         star = next((k for k, x in enumerate(targets) if isinstance(x, ast.Starred)), None)
@@ -117,13 +116,16 @@ class Statements(Expressions):
             raise self.e.error("There are too few values to unpack.", "Give fewer variables.")
         return (*elements[:star], elements[star:end], *elements[end:])
 
-    def _place(self, target: ast.expr) -> View:
+    def _place(self, target: ast.expr) -> View | None:
         """Where an assignment to something other than a variable writes."""
         if not isinstance(target, ast.Subscript):
             raise self.e.error(
                 "A kernel cannot assign to an attribute.", "Use a variable or an array's element."
             )
         array = self.visit(target.value)
+        if array is UNSET and self.loops:  # If a later line assigns it, the loop is written again.
+            self.e.require(FALSE, IndexError, "this array has not been assigned")
+            return None
         if not isinstance(array, View):
             raise self.e.error(
                 f"Only the elements of an array can be assigned to, and this is {noun(array)}.",

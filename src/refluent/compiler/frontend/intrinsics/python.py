@@ -31,6 +31,7 @@ from refluent.compiler.frontend.items import (
 from refluent.compiler.frontend.numbers import (
     as_integer,
     as_real,
+    constant_integer,
     literal,
     number_kind,
     rounded,
@@ -80,6 +81,13 @@ def to_tuple(e: Emitter, iterable: Item = ()) -> Item:
     return e.bounded(sequences.elements(e, iterable))
 
 
+@intrinsic("numba.to_fixed_tuple")
+def to_fixed_tuple(e: Emitter, array: Item, length: Item) -> Item:
+    count = constant_integer(e, length, "The length")
+    e.limit_tuple(count)
+    return e.bounded(tuple(sequences.subscript(e, array, literal(e, k)) for k in range(count)))
+
+
 @intrinsic("builtins.round", "numpy.round", "numpy.around")
 def round_(e: Emitter, number: Item, ndigits: Item = NONE) -> Item:
     x = views.number(e, number)
@@ -98,7 +106,7 @@ def divmod_(e: Emitter, x: Item, y: Item) -> Item:
 def _extreme(name: str) -> Callable[..., Item]:
     def extreme(e: Emitter, first: Item, *others: Item) -> Item:
         if not others and not is_tuple(first):
-            return Call(routines.least if name == "min" else routines.greatest, (first,))
+            return Call(routines.extreme, (Static(min if name == "min" else max), first))
         items = (first, *others) if others else sequences.elements(e, first)
         if not items:
             raise e.error(f"{name}() is given an empty tuple.", "Give it at least one number.")

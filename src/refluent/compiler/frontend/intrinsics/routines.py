@@ -292,22 +292,12 @@ def dist(p: Any, q: Any) -> float:
 
 
 @routine()
-def least(iterable: Any) -> Any:
+def extreme(better: Any, iterable: Any) -> Any:
     best, is_first = 0, True
     for x in iterable:
-        best, is_first = x if is_first else min(best, x), False
+        best, is_first = x if is_first else better(best, x), False
     if is_first:
-        raise ValueError("min() of an empty sequence")
-    return best
-
-
-@routine()
-def greatest(iterable: Any) -> Any:
-    best, is_first = 0, True
-    for x in iterable:
-        best, is_first = x if is_first else max(best, x), False
-    if is_first:
-        raise ValueError("max() of an empty sequence")
+        raise ValueError("an empty sequence has no least or greatest element")
     return best
 
 
