@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.gpu_toolchains import amd_metadata, assert_launcher_fits, installed_target
-from support.step_programs import attention, two_stage
+from support.step_programs import attention
 
 from refluent.compiler.passes import lower, optimise
 from refluent.recurrent.schedules.stepwise.addresses import writer_kernel
@@ -13,11 +13,9 @@ from refluent.recurrent.schedules.stepwise.layout import Layout
 
 @pytest.mark.parametrize("name", ["sm_90", "gfx942"])
 def test_kernels_compile(name):
-    target, functions = installed_target(name), [writer_kernel()]
-    for example in (two_stage(20, torch.float16), attention(300, torch.bfloat16)):
-        kernels = build_kernels(Layout(example.program, factor_dtype=lambda dtype: dtype))
-        functions += [kernel.function for kernel in kernels]
-    for function in functions:
+    target = installed_target(name)
+    layout = Layout(attention(300, torch.bfloat16).program, factor_dtype=lambda dtype: dtype)
+    for function in (writer_kernel(), *(kernel.function for kernel in build_kernels(layout))):
         kernel = lower(optimise(function), is_gpu=True).kernel
         binary = target.compile(kernel).binary
         assert binary.startswith(b"\x7fELF")

@@ -14,8 +14,9 @@ import torch
 from refluent.backends.cpu import runtime
 from refluent.backends.cpu.toolchain import find_toolchain
 from refluent.compiler.errors import ToolchainError
-from refluent.recurrent.program import StepProgram
+from refluent.recurrent.program import StepProgram, Write
 from refluent.recurrent.schedules.cpu.layout import Layout
+from refluent.recurrent.schedules.cpu.pages import prefer_huge_pages
 from refluent.recurrent.schedules.cpu.source import loop_source, program_source
 
 # Below this many multiply-adds in a run, waking other threads costs more than it saves.
@@ -60,6 +61,7 @@ class CpuRunner:
         self.program = program
         self.layout = layout = Layout(program, find_toolchain().lanes)
         self.weights = {product.weight for product in layout.products}
+        self.written = {x.target.tensor for x in program.body if isinstance(x, Write)}
         self.run_loop = _loop(program.dtype)
         self.library = runtime.build(program_source(layout))
         self.panels = array("q", [word for panel in layout.panels for word in panel])
@@ -76,6 +78,8 @@ class CpuRunner:
     def __call__(self, tensors: Tensors[torch.Tensor], steps: int, batch: int) -> None:
         layout, dtype = self.layout, self.program.dtype
         tensors = [x.to(dtype) if n in self.weights else x for n, x in enumerate(tensors)]
+        for index in self.written:
+            prefer_huge_pages(tensors[index])
         sharing = self.share(steps, batch)
         groups = 1 if sharing.shares_products else sharing.threads
         scratch_size = groups * (sharing.rows_at_once + 1) * layout.row_pitch

@@ -60,7 +60,7 @@ class _Printer:
         reductions = (_FOLDER / "reductions.h").read_text().replace("$T", self.real)
         parts = [_header(self.program.dtype), reductions]
         parts += [print_vector_function(lower_scalar(f), x) for f, x in self.functions.items()]
-        names = []
+        names: list[str] = []
         for body in (setting, *bodies, storing):
             names.append(f"work{len(names)}")
             parameters = "const Tensor *restrict tensors, real *restrict scratch, i64 step, i64 row"
