@@ -34,6 +34,12 @@ def test_replacing_a_layer_keeps_the_order():
     assert torch.equal(chain(x), chain.head(x.abs()))
 
 
+def test_layers_are_added_as_to_a_sequential():
+    chain = rf.Chain(torch.neg).append(torch.relu)
+    chain.add_module("last", nn.Threshold(0.5, 7))
+    assert chain(torch.tensor([1.0, -2.0])).tolist() == [7, 2]
+
+
 def test_a_layer_used_twice_runs_twice_and_counts_once():
     layer, x = rf.Dense(2, 2), torch.randn(2)
     chain = rf.Chain(layer, layer)

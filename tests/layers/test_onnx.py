@@ -138,15 +138,14 @@ def test_onnxs_conv_transpose_cases():
     ("operator", "gate_order"), [("RNN", [0]), ("GRU", [1, 0, 2]), ("LSTM", [0, 2, 3, 1])]
 )
 def test_onnxs_recurrent_cases(operator, gate_order):
-    """All but those with peepholes, which the stock layers lack.
+    """The stock layers have no peepholes, and their GRU resets after its product, not before.
 
-    ONNX's GRU resets before its product, and PyTorch's after. Every case has recurrent weights
-    under which the two agree.
+    Where all recurrent weights are equal, the place of the reset makes no difference.
     """
     passed = 0
     for name, attributes, inputs, (ys, h, *_) in node_cases(operator):
         x, w, r, b, _, h0, c0, peepholes = [*inputs, *[None] * 8][:8]
-        if peepholes is not None:
+        if peepholes is not None or (operator == "GRU" and len(r.unique()) > 2):
             continue
         assert h0 is None and c0 is None
         direction, batch_first = attributes.get("direction"), attributes.get("layout") == 1
@@ -170,6 +169,21 @@ def test_onnxs_recurrent_cases(operator, gate_order):
             assert_close(outputs.flip(time), expected, msg=name)
         passed += 1
     assert passed >= 3
+
+
+def test_onnxs_gru_with_random_weights_as_a_cell():
+    cases = {name: case for name, _, *case in node_cases("GRU")}
+    (xs, w, r, b), (_, expected) = cases["test_gru_seq_length"]
+    from_state, bias = r[0].chunk(3), sum(b[0].chunk(2))
+
+    def cell(x, h):
+        update, reset, new = (x @ w[0].T + bias).chunk(3, 1)
+        update = torch.sigmoid(update + h @ from_state[0].T)
+        reset = torch.sigmoid(reset + h @ from_state[1].T)
+        return (1 - update) * torch.tanh(new + (reset * h) @ from_state[2].T) + update * h
+
+    _, state = rf.Recurrence(cell)(xs, torch.zeros_like(expected[0]))
+    assert_close(state, expected[0])
 
 
 def test_convolutions_export():

@@ -65,6 +65,8 @@ def test_batch_norm_names_mistakes():
         rf.BatchNorm(3, torch.relu)
     with pytest.raises(ValueError, match=r"BatchNorm\(3\).*\(N, 3, \.\.\.\).*\(2, 4\)"):
         rf.BatchNorm(3)(torch.ones(2, 4))
+    with pytest.raises(TypeError, match=r"BatchNorm\(3\) holds torch\.float32"):
+        rf.BatchNorm(3)(torch.ones(2, 3).double())
     with pytest.raises(ValueError, match="more than one value a channel"):
         rf.BatchNorm(3)(torch.ones(1, 3))
 

@@ -122,6 +122,11 @@ def test_overlapping_slices_stay_shared_in_a_transfer():
     assert right.tolist() == [4, -1, 6, 7, 8, 9] and memory[5] == 5
 
 
+def test_interleaved_slices_that_share_no_element_are_copied_alone():
+    columns = rf.f64(torch.ones(3, 2000).unbind(1))
+    assert all(column.untyped_storage().nbytes() == 3 * 8 for column in columns)
+
+
 def test_results_that_are_not_like_the_input_ignore_views():
     w = torch.ones(2, 3)
     assert rf.fmap(lambda t: t.shape, [w, w.T]) == [(2, 3), (3, 2)]

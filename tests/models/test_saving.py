@@ -2,6 +2,7 @@ import collections
 import dataclasses
 import math
 import os
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -88,7 +89,7 @@ def test_loading_fills_the_target_in_place(path, device):
         return {
             "model": network(),
             "settings": Settings(value, torch.full((2,), value)),
-            "pair": (value, np.full(2, value), torch.relu),
+            "pair": (signal.Signals(int(value) + 2), value, np.full(2, value), torch.relu),
             "losses": [value] * int(value),
             "generator": torch.Generator().manual_seed(int(value)),
         }

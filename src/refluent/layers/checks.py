@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+_HALVES = (torch.float16, torch.bfloat16)
+
 
 def integer(layer: str, name: str, value: Any, least: int = 1) -> int:
     """`value` as an int of at least `least`."""
@@ -43,14 +45,21 @@ def can_inspect(layer: nn.Module, x: Any) -> bool:
     raise TypeError(f"{signature(layer)} expected a tensor, got {type(x).__name__}. {remedy}")
 
 
-def check_placement(layer: nn.Module, x: Tensor, weight: Tensor) -> None:
-    """Refuses an input on another device than `weight`, or of a dtype that cannot meet it."""
+def check_placement(
+    layer: nn.Module, x: Tensor, weight: Tensor, takes_halves: bool = False
+) -> None:
+    """Refuses an input on another device than `weight`, or of a dtype that cannot meet it.
+
+    `takes_halves` says that the layer accepts half-precision inputs even outside autocast.
+    """
     if x.device != weight.device:
         raise ValueError(
             f"{signature(layer)} is on {weight.device}, but its input is on {x.device}. "
             "rf.gpu, rf.cpu and rf.to return a moved copy: use it, for the model and the data."
         )
-    if x.dtype != weight.dtype and not (_autocasts(x) and _autocasts(weight)):
+    if x.dtype == weight.dtype or (takes_halves and x.dtype in _HALVES):
+        return
+    if not (_autocasts(x) and _autocasts(weight)):
         raise TypeError(
             f"{signature(layer)} holds {weight.dtype}, but its input is {x.dtype}. "
             f"Convert the input with x.to({weight.dtype}), or the model with rf.f32 and the like."
@@ -67,7 +76,7 @@ def signature(layer: nn.Module) -> str:
 
 def _autocasts(x: Tensor) -> bool:
     return (
-        x.dtype in (torch.float16, torch.bfloat16, torch.float32)
+        x.dtype in (*_HALVES, torch.float32)
         and not x.is_meta
         and torch.is_autocast_enabled(x.device.type)
     )

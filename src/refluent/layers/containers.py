@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from refluent.layers.checks import check_callable
 from refluent.layers.printing import PrintsAsConstructor, spelling
@@ -93,6 +93,17 @@ class Chain(Container):
                     error.add_note(f"In layer {name} of a Chain: {spelling(layer).split('(')[0]}")
                 raise
         return x
+
+    def append(self, layer: Layer) -> "Chain":
+        """Adds a layer at the end, and returns the chain."""
+        self._extend([(None, layer)])
+        return self
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        """As in `torch.nn.Sequential`, a module under a new name becomes the last layer."""
+        super().add_module(name, module)
+        if name not in self._names:
+            self._names += (name,)
 
     def __getitem__(self, key: int | str | slice) -> Any:
         if not isinstance(key, slice):

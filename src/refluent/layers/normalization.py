@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from refluent._torch_private import AnyRankBatchNorm
-from refluent.layers.checks import can_inspect, integer, shape_error
+from refluent.layers.checks import can_inspect, check_placement, integer, shape_error
 from refluent.layers.weighted import Device
 
 
@@ -43,6 +43,9 @@ class BatchNorm(AnyRankBatchNorm):
                 raise shape_error(self, f"an input of shape (N, {self.num_features}, ...)", x)
             if self.training and x.numel() == self.num_features:
                 raise shape_error(self, "more than one value a channel until eval() is called", x)
+            stored = self.running_mean if self.weight is None else self.weight
+            if stored is not None:
+                check_placement(self, x, stored, takes_halves=True)
             if x.ndim > 5:  # Vendor libraries stop at three spatial axes.
                 return super().forward(x.flatten(2)).reshape(x.shape)
         return super().forward(x)

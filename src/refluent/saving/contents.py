@@ -1,5 +1,6 @@
 """What is saved of a nest: plain containers of tensors and scalars."""
 
+import enum
 import pathlib
 from collections import Counter
 from collections.abc import Sequence
@@ -21,6 +22,8 @@ SPELLED = bytes | complex | pathlib.PurePath | torch.dtype | torch.device
 
 def contents(node: Any, path: Path = (), ancestors: frozenset[int] = frozenset()) -> Any:
     """`node` with records as dicts, objects as their state, and code and cycles as None."""
+    if isinstance(node, enum.Enum):
+        node = node.value
     if isinstance(node, np.generic):
         node = node.item()
     if is_array(node) or isinstance(node, SCALARS | SPELLED):

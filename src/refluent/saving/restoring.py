@@ -1,6 +1,7 @@
 """Puts saved contents into a live nest: all of them, or none."""
 
 import contextlib
+import enum
 import functools
 import os
 from collections.abc import Callable
@@ -60,6 +61,8 @@ class _Plan:
             self._add_module(like, saved, path)
         elif has_state(like):
             self._add_stateful(like, saved, path)
+        elif isinstance(like, enum.Enum):
+            return self._member(like, saved, path)
         elif is_code(like) or id(like) in self._ancestors:
             pass
         elif (kind := kind_of(like)) is not None:
@@ -69,6 +72,12 @@ class _Plan:
         else:
             return saved
         return like
+
+    def _member(self, like: enum.Enum, saved: Any, path: Path) -> enum.Enum:
+        try:
+            return type(like)(saved)
+        except ValueError as error:
+            raise self._error(f"at {spell_path(path)}, {error}.") from error
 
     def _add_container(self, kind: Kind, like: Any, saved: Any, path: Path) -> Any:
         saved_kind = kind_of(saved)

@@ -95,8 +95,15 @@ class Updater:
         if self._precision is not None:
             autocast = torch.autocast(self._device.type, self._precision)
         with being_differentiated():
-            with autocast:
-                loss = self._loss(self._run.model, *share.arguments)
+            try:
+                with autocast:
+                    loss = self._loss(self._run.model, *share.arguments)
+            except Exception as error:
+                error.add_note(
+                    f"In step {self._run.step + 1} of train, which called loss(model, *batch) with "
+                    f"a batch of {len(share.arguments)} part(s)"
+                )
+                raise
             check_scalar("the loss", loss)
             if not loss.requires_grad:
                 raise ValueError(

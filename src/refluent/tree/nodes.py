@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import TensorDataset
 
 from refluent import _torch_private
 
@@ -138,7 +139,7 @@ _OBJECT = _Object()
 _KINDS: list[tuple[Any, Kind]] = [
     (nn.Module | _torch_private.WrappedHook, _Stateful()),
     (Optimizer, _Optimizer()),
-    (LRScheduler | SimpleNamespace, _OBJECT),
+    (LRScheduler | SimpleNamespace | TensorDataset, _OBJECT),
     (dict | UserDict, _Dict()),
     (list | set | deque | UserList, _Collection()),
     (tuple | frozenset, _Tuple()),

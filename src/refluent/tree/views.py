@@ -42,17 +42,33 @@ def find_views(tensors: Mapping[Any, Tensor], *, invent_owners: bool = False) ->
     """
     views = {}
     for keys in _overlapping(tensors):
-        owners: list[Any] = []
-        for key in sorted(keys, key=lambda key: _ownership_rank(tensors[key])):
-            owner = next((o for o in owners if _contains(tensors[o], tensors[key])), None)
-            if owner is None:
-                owners.append(key)
-            else:
-                views[key] = View(tensors[key], tensors[owner], owner)
-        if invent_owners and len(owners) > 1:
-            stretch = _stretch([tensors[key] for key in keys])
-            if stretch is not None:
-                views |= {key: View(tensors[key], stretch, id(stretch)) for key in keys}
+        group = {key: tensors[key] for key in keys}
+        found = _views_within(group)
+        owners = [tensor for key, tensor in group.items() if key not in found]
+        stretch = _stretch(owners) if invent_owners and len(owners) > 1 else None
+        if stretch is not None and all(tensor.is_leaf for tensor in group.values()):
+            found = {key: View(tensor, stretch, id(stretch)) for key, tensor in group.items()}
+        views |= found
+    return views
+
+
+def _views_within(group: Mapping[Any, Tensor]) -> dict[Any, View]:
+    """One sweep up the addresses, in which an owner always comes before its views."""
+    views = {}
+    owners_by_elements: dict[Any, Any] = {}
+    furthest = None  # The owner without gaps that reaches furthest so far.
+    for key in sorted(group, key=lambda key: (_start(group[key]), _ownership_rank(group[key]))):
+        tensor = group[key]
+        elements = (_start(tensor), *sorted(zip(tensor.shape, tensor.stride(), strict=True)))
+        owner = owners_by_elements.get(elements)
+        if owner is None and furthest is not None and _end(tensor) <= _end(group[furthest]):
+            owner = furthest
+        if owner is not None:
+            views[key] = View(tensor, group[owner], owner)
+            continue
+        owners_by_elements[elements] = key
+        if _is_dense(tensor):
+            furthest = key
     return views
 
 
@@ -117,12 +133,6 @@ def _ownership_rank(tensor: Tensor) -> tuple[int | bool, ...]:
     )
 
 
-def _contains(owner: Tensor, tensor: Tensor) -> bool:
-    if _permutation(tensor, owner) is not None:
-        return True
-    return _is_dense(owner) and _start(owner) <= _start(tensor) and _end(tensor) <= _end(owner)
-
-
 def _permutation(tensor: Tensor, owner: Tensor) -> list[int] | None:
     """The order of the owner's axes that gives `tensor`, if there is one."""
     axes = list(zip(tensor.shape, tensor.stride(), strict=True))
@@ -136,10 +146,10 @@ def _permutation(tensor: Tensor, owner: Tensor) -> list[int] | None:
 
 
 def _stretch(tensors: list[Tensor]) -> Tensor | None:
-    """The flat memory that `tensors` cover, unless making views of it would cut a graph."""
+    """The flat memory that `tensors` cover, if they have too many elements to be disjoint in it."""
     first = min(tensors, key=_start)
     length = (max(map(_end, tensors)) - _start(first)) // first.element_size()
     available = first.untyped_storage().nbytes() // first.element_size() - first.storage_offset()
-    if length > available or not all(tensor.is_leaf for tensor in tensors):
+    if length > available or sum(tensor.numel() for tensor in tensors) <= length:
         return None
     return first.detach().as_strided((length,), (1,))
