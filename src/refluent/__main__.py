@@ -97,7 +97,7 @@ def _check_gradient(device: torch.device) -> float:
     if not error < 1e-10:
         raise ArithmeticError(
             f"A kernel's value or gradient is wrong by {error:.1e}.\n"
-            "Run `python -m refluent --clear-cache`. If it stays wrong, report this output as a bug."
+            "Run `python -m refluent --clear-cache`. If it stays wrong, report this as a bug."
         )
     return error
 

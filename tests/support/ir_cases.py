@@ -95,8 +95,12 @@ class Case(Builder):
         tensors, arguments = self.upload(device)
         device_for(device).load(self.kernel)(*self.geometry, arguments)
         device_for(device).synchronize()
-        arrays = {key: x.cpu().numpy().view(stored_type(key.dtype)) for key, x in tensors.items()}
-        return {key.name: _numbers(key, x) for key, x in arrays.items()}
+        return download(tensors)
+
+
+def download(tensors):
+    arrays = {key: x.cpu().numpy().view(stored_type(key.dtype)) for key, x in tensors.items()}
+    return {key.name: _numbers(key, x) for key, x in arrays.items()}
 
 
 def _numbers(array, data):
@@ -180,6 +184,18 @@ def accesses(dtype):
             case.store(array, index, element)
             case.atomic(kind, array, index, *values)
             case.write(f"{space} {kind}", case.load(array, index))
+    return case
+
+
+def near_multiples(type):
+    """`fmod` where the quotient, small or huge, is a whole number or next to one."""
+    case, random = Case(256, (256, 1, 1)), np.random.default_rng(0)
+    scales = 10.0 ** random.integers(-40, 10, case.threads)
+    b = (random.normal(size=case.threads) * scales).astype(type.value)
+    a = (b * np.rint(2 ** random.uniform(-1, 60, case.threads))).astype(type.value)
+    a = np.nextafter(a, a * random.integers(0, 3, case.threads).astype(type.value))
+    operands = [case.load(case.array(name, x), [case.i.value]) for name, x in (("a", a), ("b", b))]
+    case.write("rest", case.apply("fmod", *operands))
     return case
 
 

@@ -282,7 +282,7 @@ class _Printer:
     def check(self, op: Op) -> None:
         value, condition, *details = op.operands
         report = self.call("rf_fail", "faults", str(self.check_numbers[op]), *details)
-        self.write(f"if (!{self.name(condition)}) return {report};")
+        self.write(f"if (RF_UNLIKELY(!{self.name(condition)})) return {report};")
         self.names[op.result] = self.name(value)
 
     def branch(self, op: Op) -> None:

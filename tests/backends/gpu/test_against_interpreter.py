@@ -34,12 +34,8 @@ def test_cooperation(gpu, make):
 
 @pytest.mark.parametrize("type", [F32, F64], ids=repr)
 def test_fmod_is_exact_next_to_multiples(gpu, type):
-    case, random = Case(256, (256, 1, 1)), np.random.default_rng(0)
-    b = (random.normal(size=case.threads) * 10.0 ** random.integers(-30, 10)).astype(type.value)
-    a = (b * np.rint(2 ** random.uniform(-1, 60, case.threads))).astype(type.value)
-    a = np.nextafter(a, a * random.integers(-1, 3, case.threads).astype(type.value))
-    case.write("rest", case.apply("fmod", case.read(a), case.read(b)))
-    np.testing.assert_array_equal(case.launched(gpu)["rest"], np.fmod(a, b))
+    results = ir_cases.near_multiples(type).launched(gpu)
+    np.testing.assert_array_equal(results["rest"], np.fmod(results["a"], results["b"]))
 
 
 def test_a_product_and_a_sum_round_separately(gpu):

@@ -20,6 +20,7 @@ from refluent.backends.gpu import GpuDevice
 from refluent.backends.gpu.launch import make_launch
 
 _FIRST_WITH_CLUSTERS = (9, 0)
+_SHARED_BYTES_BY_DEFAULT = 48 * 1024
 
 
 class CudaDevice(GpuDevice):
@@ -31,11 +32,11 @@ class CudaDevice(GpuDevice):
         self.has_clusters = self.capability >= _FIRST_WITH_CLUSTERS
         self.target = CudaTarget("sm_{}{}".format(*self.capability))
 
-    def load_function(self, compiled: Compiled, symbol: str) -> c_void_p:
-        function = super().load_function(compiled, symbol)
-        spare = self.limits.shared_bytes - self.function_attribute(function, "static_shared_bytes")
-        self.set_function_attribute(function, FUNCTION_DYNAMIC_SHARED_BYTES, spare)  # Over 48 KB.
-        return function
+    def allow_shared_bytes(self, function: c_void_p, shared_bytes: int) -> None:
+        static = self.function_attribute(function, "static_shared_bytes")
+        if static + shared_bytes > _SHARED_BYTES_BY_DEFAULT:
+            most = self.limits.shared_bytes - static
+            self.set_function_attribute(function, FUNCTION_DYNAMIC_SHARED_BYTES, most)
 
     def set_function_attribute(self, function: c_void_p, attribute: int, value: int) -> None:
         with self.current():
@@ -56,6 +57,7 @@ class SourceKernel:
         self._function = device.load_function(compiled, name)
         self.registers = device.function_attribute(self._function, "registers")
         self.local_bytes = device.function_attribute(self._function, "local_bytes")
+        device.allow_shared_bytes(self._function, device.limits.shared_bytes)
         if device.has_clusters:
             device.set_function_attribute(self._function, FUNCTION_ALLOW_LARGE_CLUSTERS, 1)
 

@@ -35,6 +35,14 @@ RF_INLINE float rf_fast_tanh(float x) {
 }
 #endif
 
+// These instructions saturate, and the wide one also makes NaN the least integer.
+RF_INLINE i32 rf_saturate(i32, float x) { return __float2int_rz(fmaxf(x, -0x1p31f)); }
+RF_INLINE i64 rf_saturate(i64, float x) {
+  i64 y;
+  asm("cvt.rzi.s64.f32 %0, %1;" : "=l"(y) : "f"(x));
+  return y;
+}
+
 RF_INLINE float rf_fast_div(float a, float b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;

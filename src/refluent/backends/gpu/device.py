@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,20 +34,22 @@ class GpuDevice(Device):
             processors=self.attribute("processors"),
         )
         self.faults = FaultLog(self)
+        self._binaries: list[bytes] = []  # A driver may go on reading what it has loaded.
 
     def load(self, kernel: Function) -> Launch:
         symbol = symbol_of(kernel)
-        unbounded = self.load_function(self.target.compile(kernel), symbol)
-        most_threads = self.function_attribute(unbounded, "threads")
-        bounded: dict[int, c_void_p] = {}
+
+        @functools.cache
+        def variant(threads: int | None) -> c_void_p:
+            return self.load_function(self.target.compile(kernel, threads), symbol)
+
+        most_threads = self.function_attribute(variant(None), "threads")  # Registers limit this.
 
         def function_for(block: Dim3, shared_bytes: int) -> c_void_p:
             threads = math.prod(block)
-            if threads <= most_threads:
-                return unbounded
-            if threads not in bounded:  # It needs too many registers for a block so large.
-                bounded[threads] = self.load_function(self.target.compile(kernel, threads), symbol)
-            return bounded[threads]
+            function = variant(threads if threads > most_threads else None)
+            self.allow_shared_bytes(function, shared_bytes)
+            return function
 
         printed = map_to_hardware(kernel, self.target.lanes)
         return make_launch(self, layout_of(printed), function_for, self.faults.register(printed))
@@ -71,9 +74,13 @@ class GpuDevice(Device):
             yield
 
     def load_function(self, compiled: Compiled, symbol: str) -> c_void_p:
+        self._binaries.append(compiled.binary)
         with self.current():
             module = self.driver.get("load_module", c_void_p, compiled.binary)
             return c_void_p(self.driver.get("get_function", c_void_p, module, symbol.encode()))
+
+    def allow_shared_bytes(self, function: c_void_p, shared_bytes: int) -> None:
+        """Lets `function` be launched with that much shared memory, where a driver must be told."""
 
     def function_attribute(self, function: c_void_p, name: str) -> int:
         with self.current():

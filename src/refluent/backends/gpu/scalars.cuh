@@ -17,15 +17,16 @@ template <> RF_INLINE bf16 rf_narrow<bf16, float>(float x) { return rf_to_bf16(x
 RF_INLINE float rf_round_f16(float x) { return rf_widen(rf_to_f16(x)); }
 RF_INLINE float rf_round_bf16(float x) { return rf_widen(rf_to_bf16(x)); }
 
-// Float to integer saturates. `fmax` turns NaN into the least integer.
+// Float to integer. `fmax` turns NaN into the least integer.
+template <class To, class From> RF_INLINE To rf_saturate(To, From x) {
+  constexpr To most = Bits<To>(-1) >> (To(-1) < To(1)), least = ~most;
+  return x >= From(most) ? most : To(fmax(x, From(least)));
+}
+
 template <class To, class From> RF_INLINE To rf_cast(From x) {
   constexpr bool to_integer = To(0.5) == To(0), from_float = From(0.5) * 2 == 1;
-  if constexpr (to_integer && from_float) {
-    constexpr To most = Bits<To>(-1) >> (To(-1) < To(1)), least = ~most;
-    return x >= From(most) ? most : To(fmax(x, From(least)));
-  } else {
-    return To(x);
-  }
+  if constexpr (to_integer && from_float) return rf_saturate(To(), x);
+  else return To(x);
 }
 
 // Integers wrap, and division never traps.

@@ -20,18 +20,20 @@ struct FaultRecord {
 };
 
 struct Faults {
-  u32* claim;
+  u32* claim;  // The kernel that failed last, or 0. The thread that finds 0 writes the record.
   volatile FaultRecord* record;
   i64 kernel;
 };
+
+RF_INLINE bool rf_has_failed(Faults faults) { return *(volatile u32*)faults.claim == faults.kernel; }
 
 // The host waits for the device before it reads the record. A fence here would be worse than needless:
 // in a kernel that has one, NVIDIA's compiler waits for the unused result of every atomic.
 template <class... Details> RF_COLD void rf_record(Faults faults, i32 check, Details... details) {
   static_assert(sizeof...(details) * sizeof(i64) <= sizeof(FaultRecord::details), "too many");
-  if (*(volatile u32*)faults.claim || atomicExch(faults.claim, 1u)) return;
+  if (rf_has_failed(faults) || atomicExch(faults.claim, u32(faults.kernel))) return;
   volatile i64* next = faults.record->details;
-  ((*next++ = details), ...);
+  (void(*next++ = details), ...);
   faults.record->check = check;
   faults.record->kernel = faults.kernel;
 }
@@ -42,6 +44,5 @@ template <class... Details> RF_INLINE void rf_fail(Faults faults, i32 check, Det
 
 // A loop might be waiting for a thread that has failed, so now and then it looks.
 RF_INLINE bool rf_abandoned(Faults faults, i64 iteration) {
-  return u32(iteration + 1) % 4096 == 0 && *(volatile u32*)faults.claim &&
-         faults.record->kernel == faults.kernel;
+  return u32(iteration + 1) % 4096 == 0 && rf_has_failed(faults);
 }

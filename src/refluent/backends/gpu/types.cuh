@@ -2,6 +2,7 @@
 
 #define RF_INLINE __device__ __forceinline__
 #define RF_COLD static __device__ __attribute__((noinline))
+#define RF_UNLIKELY(condition) __builtin_expect(condition, false)
 
 typedef signed char i8;
 typedef short i16;
