@@ -28,9 +28,16 @@ RF_INLINE bf16 rf_to_bf16(float x) {
 #endif
 
 #if __CUDA_ARCH__ >= 750
-#define RF_HAS_FAST_TANH
+#define RF_HAS_FAST_ACTIVATIONS
 RF_INLINE float rf_fast_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Not by way of tanh, which would lose the relative accuracy of a gate that is nearly shut.
+RF_INLINE float rf_fast_sigmoid(float x) {
+  x *= -1.442695041f;
+  asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 #endif
@@ -43,6 +50,7 @@ RF_INLINE i64 rf_saturate(i64, float x) {
   return y;
 }
 
+// Within two units in the last place, and with no branch.
 RF_INLINE float rf_fast_div(float a, float b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;

@@ -44,7 +44,7 @@ template <class T> RF_INLINE T rf_popcount(T a) { return sizeof(T) == 4 ? __popc
 
 RF_INLINE float rf_abs(float x) { return fabsf(x); }
 RF_INLINE double rf_abs(double x) { return fabs(x); }
-RF_INLINE float rf_sigmoid(float x) { return 1 / (1 + expf(-x)); }
+RF_INLINE float rf_sigmoid(float x) { return rf_fast_div(1, 1 + expf(-x)); }
 RF_INLINE double rf_sigmoid(double x) { return 1 / (1 + exp(-x)); }
 
 template <class T> RF_COLD T rf_long_fmod(T a, T b) { return fmod(a, b); }
@@ -61,9 +61,7 @@ template <class T> RF_INLINE T rf_fmod(T a, T b) {
 
 // For work that ends in half precision.
 RF_INLINE float rf_fast_exp(float x) { return __expf(x); }
-#ifdef RF_HAS_FAST_TANH
-RF_INLINE float rf_fast_sigmoid(float x) { return fmaf(rf_fast_tanh(0.5f * x), 0.5f, 0.5f); }
-#else
+#ifndef RF_HAS_FAST_ACTIVATIONS
 RF_INLINE float rf_fast_tanh(float x) { return tanhf(x); }
 RF_INLINE float rf_fast_sigmoid(float x) { return rf_fast_div(1, 1 + __expf(-x)); }
 #endif

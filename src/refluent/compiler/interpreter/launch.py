@@ -143,7 +143,7 @@ class _Launch:
         return Buffer(array.dtype, shared[pool][start:end].view(type), (block, pool), start)
 
     def global_buffer(self, array: Array) -> Buffer:
-        given = self.arguments[array] if array.space is Space.GLOBAL else array.data
+        given: Any = self.arguments[array] if array.space is Space.GLOBAL else array.data
         if given.itemsize != array.dtype.itemsize:
             raise TypeError(f"{array.name} holds {array.dtype.value}, but was given {given.dtype}")
         if array.space is Space.CONSTANT:
