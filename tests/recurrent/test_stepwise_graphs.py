@@ -37,6 +37,18 @@ def test_graphs_serve_other_tensors_strides_and_lengths(check, monkeypatch):
     assert max(launched) < min(graphs.GRAPH_TURNS)
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_run_in_pieces(device, reverse):
+    """What a graph would replay is launched plainly here, so that it runs off a GPU too."""
+    example, steps = lstm(20, torch.float32, reverse=reverse), 3 + sum(graphs.GRAPH_TURNS)
+    runner = STEPWISE.prepare(example.program, device)
+    workspace = Workspace(runner.layout, runner.kernels, runner.backend, device, batch=2)
+    tensors = example.tensors(steps, 2, device)
+    expected = expected_after(example, tensors, steps, 2)
+    workspace.run(tensors, steps, graphs.GRAPH_TURNS, workspace.take_turns)
+    assert_matches(tensors, expected)
+
+
 def test_inside_the_callers_graph(cell, gpu):
     example, runner = cell
     tensors = example.tensors(20, 3, gpu)

@@ -6,6 +6,7 @@ import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from collections.abc import Sequence as Tensors
 
 import torch
 
@@ -27,6 +28,10 @@ class GraphedWorkspace:
         self.workspace, self.size, self.recorder = workspace, size, recorder
         self.graphs: dict[int, torch.cuda.CUDAGraph] = {}
         self.in_use = threading.Lock()
+
+    def run(self, tensors: Tensors[torch.Tensor], steps: int) -> None:
+        with self.in_use:
+            self.workspace.run(tensors, steps, GRAPH_TURNS, self.take_turns)
 
     def take_turns(self, count: int) -> None:
         """The first time they are launched plainly, which also sets up the matrix library."""
@@ -84,14 +89,17 @@ class _Recorder:
         self.in_use = threading.Lock()
 
     def capture(self, launches: Callable[[], None]) -> torch.cuda.CUDAGraph:
-        graph = torch.cuda.CUDAGraph()
+        graph, replaying = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.stream.device)
         with self.in_use, torch.cuda.stream(self.stream):
+            # Starting a capture resets the random generator's copy on the device, so keep order.
+            self.stream.wait_stream(replaying)
             pool = self.first_graph.pool() if self.first_graph else None
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 launches()
             finally:
                 graph.capture_end()
+            replaying.wait_stream(self.stream)
             self.first_graph = self.first_graph or graph
         return graph
 

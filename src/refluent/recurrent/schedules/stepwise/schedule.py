@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from collections.abc import Sequence as Tensors
 
 import torch
@@ -48,10 +47,9 @@ class StepwiseRunner:
         with torch.inference_mode(False), torch.no_grad(), tf32_products(self.program.allow_tf32):
             if isinstance(self.backend, GpuDevice) and self.suits_graphs(size, device):
                 kept = graphs.graphed_workspace((self, batch), self.backend, size, make)
-                with kept.in_use:
-                    _run(kept.workspace, tensors, steps, kept.take_turns)
+                kept.run(tensors, steps)
             else:
-                _run(make(), tensors, steps)
+                make().run(tensors, steps)
 
     def suits_graphs(self, size: int, device: torch.device) -> bool:
         """Steps that touch much memory outlast their launches, and a caller's graph takes all."""
@@ -59,24 +57,6 @@ class StepwiseRunner:
             return False
         with torch.cuda.device(device):
             return not torch.cuda.is_current_stream_capturing()
-
-
-def _run(
-    workspace: Workspace,
-    tensors: Tensors[torch.Tensor],
-    steps: int,
-    replay: Callable[[int], None] | None = None,
-) -> None:
-    workspace.begin(tensors, steps)
-    done, turns = 0, steps - 1
-    if replay:
-        for count in graphs.GRAPH_TURNS:
-            while done + count <= turns:
-                replay(count)
-                done += count
-                workspace.seek(tensors, steps, done)
-    workspace.take_turns(turns - done)
-    workspace.finish(turns - done)
 
 
 @functools.cache

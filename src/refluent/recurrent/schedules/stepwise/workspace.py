@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from collections.abc import Sequence as Tensors
 from dataclasses import dataclass
 
@@ -30,10 +31,7 @@ class LoadedKernel:
 
 
 class Workspace:
-    """Its launches name no memory but its own, so a graph of them serves every later run.
-
-    A run is `begin`, a turn between each two steps, and `finish`.
-    """
+    """Its launches name no memory but its own, so a graph of them serves every later run."""
 
     def __init__(
         self,
@@ -60,12 +58,28 @@ class Workspace:
         zeros = [0] * len({kind.dtype for kind in self.program.tensors})
         self.arrays = [x.data_ptr() for x in (self.table, *self.buffers.values())] + zeros
 
-    def begin(self, tensors: Tensors[torch.Tensor], steps: int) -> None:
+    def run(
+        self,
+        tensors: Tensors[torch.Tensor],
+        steps: int,
+        pieces: Iterable[int] = (),
+        take_piece: Callable[[int], None] = lambda count: None,
+    ) -> None:
+        """`take_piece` stands in for `take_turns` wherever one of the `pieces` of turns fits."""
         for product, (_, right, _) in self.factors.items():
             weight = tensors[product.weight].mT
             right[:, : weight.shape[1], : weight.shape[2]] = weight
-        self.seek(tensors, steps, 0)
+        done, turns = 0, steps - 1
+        self.seek(tensors, steps, done)
         self.launch(self.start_kernel, 0)
+        for count in pieces:
+            while done + count <= turns:
+                take_piece(count)
+                done += count
+                self.seek(tensors, steps, done)
+        self.take_turns(turns - done)
+        self.reach_last_stage(turns - done)
+        self.launch(self.finish_kernel, turns - done)
 
     def seek(self, tensors: Tensors[torch.Tensor], steps: int, done: int) -> None:
         """Makes the launches that follow count their steps from the one after the first `done`."""
@@ -85,10 +99,6 @@ class Workspace:
         for step in range(count):
             self.reach_last_stage(step)
             self.launch(self.turn_kernel, step)
-
-    def finish(self, step: int) -> None:
-        self.reach_last_stage(step)
-        self.launch(self.finish_kernel, step)
 
     def reach_last_stage(self, step: int) -> None:
         for index, stage in enumerate(self.layout.stages[:-1]):
