@@ -144,10 +144,11 @@ def test_a_non_finite_loss_stops_it_before_the_update(precision, device):
     assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
 
 
-def test_a_non_finite_gradient_stops_it_too():
-    model = rf.Dense(2, 1)
+@pytest.mark.parametrize("factor", [0.0, 1.0], ids=["NaN", "infinite"])
+def test_a_non_finite_gradient_stops_it_too(factor, device):
+    model = rf.Dense(2, 1, device=device)
     with pytest.raises(rf.NonFiniteError, match="gradient is not finite at step 1") as caught:
-        train(model, batches(), lambda m, x, y: m.bias.sqrt().sum())
+        train(model, batches(), lambda m, x, y: m.weight.sum() + factor * m.bias.sqrt().sum())
     assert caught.value.step == 1 and model.bias.item() == 0
 
 

@@ -62,18 +62,23 @@ class _Convolution(Weighted):
         self.stride = geometry.stride
         self.dilation = geometry.dilation
         self.padding = geometry.padding
+        self._long_axes = [2 + axis for axis, size in enumerate(self.kernel_size) if size > 1]
         self.register_load_state_dict_pre_hook(_refuse_mirrored_weights)
 
     def _check_input(self, x: Tensor, weight: Tensor, smallest: Sizes) -> None:
         if not can_inspect(self, x):
             return
-        rank = len(smallest)
-        if x.ndim not in (rank + 1, rank + 2) or x.shape[-rank - 1] != self.in_channels:
+        shape, rank = x.shape, len(smallest)
+        if len(shape) - rank not in (1, 2) or shape[-rank - 1] != self.in_channels:
             axes = f"{self.in_channels}, {_AXIS_NAMES[rank]}"
             raise shape_error(self, f"an input of shape (N, {axes}) or ({axes})", x)
-        if any(size < least for size, least in zip(x.shape[-rank:], smallest, strict=True)):
-            raise shape_error(self, f"spatial sizes of at least {smallest}", x)
+        for axis in range(-rank, 0):
+            if shape[axis] < smallest[axis]:
+                raise shape_error(self, f"spatial sizes of at least {smallest}", x)
         check_placement(self, x, weight)
+
+    def _flipped(self, kernel: Tensor) -> Tensor:
+        return kernel.flip(self._long_axes) if self._long_axes else kernel
 
     def _spell(self, *own_options: str) -> str:
         sizes = [str(self.in_channels), str(self.out_channels), str(self.kernel_size)]
@@ -124,14 +129,16 @@ class _Sliding(_Convolution):
             (before - free, after - free)
             for (before, after), free in zip(self.padding, self._free_padding, strict=True)
         )
+        self._copies = any(map(any, self._copied_padding))
 
     def forward(self, x: Tensor) -> Tensor:
         weight = getattr(self, self.weight_name)
         self._check_input(x, weight, self._smallest_input)
         if self.flips:
-            weight = _flipped(weight, self.kernel_size)
-        mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
-        x = pad(x, self._copied_padding, mode)
+            weight = self._flipped(weight)
+        if self._copies:
+            mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
+            x = pad(x, self._copied_padding, mode)
         correlate = _CORRELATE[len(self.kernel_size)]
         return self.activate(
             correlate(
@@ -226,7 +233,7 @@ class ConvTranspose(_Convolution):
         self._check_input(x, kernel, self._smallest_input)
         y = _CORRELATE_TRANSPOSED[len(self.kernel_size)](
             x,
-            _flipped(kernel, self.kernel_size),
+            self._flipped(kernel),
             self.bias,
             self.stride,
             self._free_padding,
@@ -240,11 +247,6 @@ class ConvTranspose(_Convolution):
         if self.geometry.same or not any(self.output_padding):
             return self._spell()
         return self._spell(f"output_padding={spell_sizes(self.output_padding)}")
-
-
-def _flipped(kernel: Tensor, kernel_size: Sizes) -> Tensor:
-    axes = [2 + axis for axis, size in enumerate(kernel_size) if size > 1]
-    return kernel.flip(axes) if axes else kernel
 
 
 def _output_padding(geometry: Geometry, given: PerAxis) -> Sizes:
