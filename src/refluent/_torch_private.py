@@ -239,3 +239,13 @@ def module_hooks(module: torch.nn.Module) -> list[Any]:
 def hooked_weight(hook: Any) -> str:
     """The attribute that a pruning or weight-norm hook recomputes."""
     return getattr(hook, "_tensor_name", None) or hook.name
+
+
+def without_dispatch_modes() -> Any:
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+def run_while_compiling(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without its import of Dynamo."""
+    function._dynamo_marked_constant = True
+    return function
