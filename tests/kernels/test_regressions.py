@@ -58,3 +58,70 @@ def test_taking_a_slot_does_not_make_later_reads_unordered(device):
         return y.sort().values
 
     check_derivatives(run, lambda x: x.sin().sort().values, doubles(4), device=device)
+
+
+def test_a_store_on_the_way_to_returning_comes_before_the_barrier(device):
+    @simt.jit
+    def broadcast(x, y):
+        t = simt.threadIdx.x
+        first = simt.shared.array(1, simt.float64)
+        if not t > 0:
+            first[0] = x[0] * x[0]
+            return
+        simt.syncthreads()
+        y[t - 1] = first[0] * x[t]
+
+    run = writing(broadcast[1, 5], shape=4)
+    check_derivatives(run, lambda x: x[0] ** 2 * x[1:], doubles(5), device=device)
+
+
+def test_a_store_and_a_neighbours_load_that_cannot_meet_are_no_race(device):
+    @simt.jit
+    def either(x, y, mode):
+        t = simt.threadIdx.x
+        if mode < 1:
+            x[t] = y[t]
+        else:
+            y[t] = x[t + 1]
+
+    def run(x):
+        y = x.new_zeros(4)
+        either[1, 4](x, y, 1)
+        return y
+
+    check_derivatives(run, lambda x: x[1:], doubles(5), device=device)
+
+
+def test_threads_that_take_their_work_from_a_counter(device):
+    """The journal and the reverse pass's tapes count the same loop, but differ in length."""
+
+    @simt.jit
+    def work(x, y, counter):
+        while True:
+            job = simt.atomic.add(counter, 0, 1)
+            if job >= x.size:
+                break
+            y[job] = y[job] * x[job] + 1
+
+    def run(x, y):
+        work[2, 8](x, y, torch.zeros(1, dtype=torch.int32, device=device))
+        return y
+
+    check_derivatives(run, lambda x, y: y * x + 1, doubles(40), doubles(40), device=device)
+
+
+def test_summing_what_threads_have_packed_into_shared_memory(device):
+    @simt.jit
+    def pack_and_sum(x, y):
+        i = simt.grid(1)
+        packed, count = simt.shared.array(8, simt.float64), simt.shared.array(1, simt.int32)
+        count[0] = 0
+        simt.syncthreads()
+        if x[i] > 0:
+            packed[simt.atomic.add(count, 0, 1)] = x[i]
+        simt.syncthreads()
+        for k in range(count[0]):
+            y[i] += packed[k] * x[i]
+
+    run = writing(pack_and_sum[1, 8])
+    check_derivatives(run, lambda x: x.relu().sum() * x, doubles(8), device=device)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from refluent.compiler.derivatives import Derived, Family, Kind, Role
+from refluent.compiler.derivatives.gather import Coverage
 from refluent.compiler.derivatives.tape import TapeLayout, bound_lengths
 from refluent.compiler.errors import DerivativeError
 from refluent.compiler.ir import Array, Const, Value
@@ -102,24 +103,28 @@ class Differentiation:
         for array, role in derived.roles.items():
             source = _source(role, sources, directions)
             if source is None:
-                tensors[array] = self._zeros(array, role.of)
+                tensors[array] = self._zeros(array, role.of, derived.coverages.get(array))
             else:
                 tensors[array] = _conform(source, array, array in derived.written, scalars)
         if executable := self.call.executable(derived):
+            if executable.tapes.lengths:
+                scalars |= self._tape_lengths(executable.tapes, inputs, notes)
+            # A tape may share its length with the journal, which is written and cannot change.
             journal = self.family.journal.layout
             for array in journal.arrays:
                 tensors[array] = notes[array].contiguous()
                 scalars[array.shape[1]], scalars[journal.threads] = notes[array].shape[1::2]
-            if executable.tapes.lengths:
-                scalars |= self._tape_lengths(executable.tapes, inputs, notes)
             self.call.launch(derived, scalars, tensors)
         return tensors
 
-    def _zeros(self, array: Array, like: Array) -> torch.Tensor:
+    def _zeros(self, array: Array, like: Array, stored: Coverage | None = None) -> torch.Tensor:
+        """Left unset if the launch will store every element."""
         plan = self.call.plan
         fixed = [size.value for size in array.shape if isinstance(size, Const)]
         dtype = TORCH_DTYPES[array.dtype]
-        return torch.zeros(plan.shapes.get(like, fixed), dtype=dtype, device=plan.device)
+        shape = plan.shapes.get(like, fixed)
+        make = torch.empty if stored and stored.is_whole(shape, plan.geometry.extents) else torch.zeros
+        return make(shape, dtype=dtype, device=plan.device)
 
     def _tape_lengths(self, layout: TapeLayout, inputs: Tensors, notes: Tensors) -> Scalars:
         """Bounded from the launch's sizes if that is good enough, else counted on the device."""

@@ -12,7 +12,6 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import torch
-
 from support.random_kernels.checks import Disagreement, Inconclusive, check
 from support.random_kernels.generator import generate
 from support.random_kernels.shrinking import shrink

@@ -7,13 +7,17 @@ from unittest import mock
 
 import numpy as np
 import torch
+from support.random_kernels.duals import Conditioning, Dual, dual
+from support.random_kernels.program import NUMBERS
+from support.random_kernels.reference import run_as_python
 
 from refluent import simt
 from refluent.compiler.passes import lowering
 from refluent.simt import executable
-from support.random_kernels.duals import Conditioning, Dual, dual
-from support.random_kernels.program import NUMBERS
-from support.random_kernels.reference import run_as_python
+
+_OF_VALUES = ("interpreter", "values")
+_OF_DERIVATIVES = ("forward mode", "reverse mode")
+_BY_DIFFERENCES = ("finite differences", "second derivatives")
 
 _STEP = 1e-6
 _LEAST_MARGIN = 1e-5
@@ -34,7 +38,7 @@ class Disagreement(AssertionError):
         self.stage = stage
 
 
-def check(program, device, seed):
+def check(program, device, seed, only=None):
     """Raises `Disagreement` unless these all agree.
 
     - Values: the source run as Python, the interpreter, and compiled code.
@@ -42,28 +46,30 @@ def check(program, device, seed):
     - Gradients: reverse mode, against each of the tangents.
     - For one seed in seven, in float64: double backward, and differences of gradients.
 
-    With an odd seed, the CPU also gets the rewrites that are meant for GPUs.
+    With an odd seed, the CPU also gets the rewrites that are meant for GPUs. `only` names
+    the one stage to run after the interpreter's.
     """
     as_gpu = seed % 2 and torch.device(device).type == "cpu"
     with mock.patch.object(executable, "lower", _lower_with_gpu_sums) if as_gpu else nullcontext():
-        _check_with_some_data(program, device, second_order=seed % 7 == 0)
+        stages = _OF_VALUES + _OF_DERIVATIVES + _BY_DIFFERENCES[: 1 if seed % 7 else 2]
+        _check_with_some_data(program, device, {"interpreter", only} if only else stages)
 
 
 def _lower_with_gpu_sums(function, is_gpu):
     return lowering.lower(lowering.gather_sums(function), is_gpu=is_gpu)
 
 
-def _check_with_some_data(program, device, second_order):
+def _check_with_some_data(program, device, stages):
     for draw in range(_DRAWS):
         trial = _Trial(program, device, torch.Generator().manual_seed(draw))
         try:
-            values, tangents = trial.as_python()
+            trial.run_as_python()
         except IndexError:
             if Conditioning.margin > _LEAST_MARGIN:
                 return trial.check_bad_index()
         else:
             if Conditioning.margin > _LEAST_MARGIN and Conditioning.steepness < _MOST_STEEPNESS:
-                return trial.check(values, tangents, second_order)
+                return trial.check(stages)
     raise Inconclusive
 
 
@@ -109,7 +115,7 @@ class _Trial:
         self.cotangents = {x.name: x.draw(generator) for x in floats}
         self.active = [x.name for x in floats if x.active]
 
-    def as_python(self):
+    def run_as_python(self):
         Conditioning.reset()
         arrays = {name: x.numpy().astype(object) for name, x in self.inputs.items()}
         for name, tangent in self.direction.items():
@@ -122,7 +128,8 @@ class _Trial:
 
         values = {name: tensor(name, lambda x: getattr(x, "value", x)) for name in arrays}
         tangents = {name: tensor(name, lambda x: dual(x).tangent) for name in self.direction}
-        return _in_order(values, values.get("keys")), _in_order(tangents, values.get("keys"))
+        self.values = _in_order(values, values.get("keys"))
+        self.tangents = _in_order(tangents, values.get("keys"))
 
     def placed(self, tensors):
         return {
@@ -144,16 +151,10 @@ class _Trial:
         self.program.launch.of(kernel)(*tensors.values(), *NUMBERS.values())
         return self.collected(tensors, tensors.get("keys"))
 
-    def tangents(self, kernel):
-        tensors, shadows = self.placed(self.inputs), self.placed(self.direction)
-        pairs = [simt.Duplicated(x, shadows[k]) if k in shadows else x for k, x in tensors.items()]
-        self.program.launch.of(kernel.jvp)(*pairs, *NUMBERS.values())
-        return self.collected(shadows, tensors.get("keys"))
-
-    def gradients(self, kernel, inputs, create_graph=False):
+    def gradients(self, inputs, create_graph=False):
         """Also gives the leaves that they are the gradients of."""
         leaves = {name: inputs[name].clone().requires_grad_() for name in self.active}
-        loss, _ = _dot(self.run(kernel, inputs | leaves), self.cotangents)
+        loss, _ = _dot(self.run(self.kernel, inputs | leaves), self.cotangents)
         return self.differentiate(loss, leaves, create_graph), leaves
 
     def differentiate(self, loss, leaves, create_graph=False):
@@ -174,42 +175,53 @@ class _Trial:
                 return
             raise AssertionError("Python raises IndexError, and the kernel does not")
 
-    def check(self, values, tangents, second_order):
-        kernel = _define(self.program.source)
+    def check(self, stages):
+        """Each stage puts its results in the place of Python's, for later ones to compare with."""
+        self.kernel = _define(self.program.source)
         steepness = max(1, Conditioning.steepness)
-        exact, rough = _TOLERANCE[self.program.dtype] * steepness, 1e-7 * steepness**2
-        with _stage("interpreter"):
-            interpreted = self.run(simt.jit(kernel.py_func, debug=True), self.inputs)
-            _compare(interpreted, values, exact)
-        with _stage("values"):
-            _compare(self.run(kernel, self.inputs), interpreted, exact)
-        if not self.active:
-            return
-        with _stage("forward mode"):
-            forward = self.tangents(kernel)
-            _compare(forward, tangents, exact * 10)
-        with _stage("reverse mode"):
-            gradients, _ = self.gradients(kernel, self.inputs)
-            self.compare_products(gradients, forward, exact * 10)
-        if self.program.dtype is not torch.float64:
-            return
-        with _stage("finite differences"):
-            differences = self.differences(lambda inputs: self.run(kernel, inputs))
-            _compare(forward, differences, rough)
-            self.compare_products(gradients, differences, rough)
-        if second_order:
-            with _stage("second derivatives"):
-                gradients, leaves = self.gradients(kernel, self.inputs, create_graph=True)
-                products = self.differentiate(_dot(gradients, self.direction)[0], leaves)
-                expected = self.differences(lambda inputs: self.gradients(kernel, inputs)[0])
-                _compare(products, expected, rough * 10)
+        self.exact, self.rough = _TOLERANCE[self.program.dtype] * steepness, 1e-7 * steepness**2
+        applicable = _OF_VALUES
+        if self.active:
+            applicable += _OF_DERIVATIVES + _BY_DIFFERENCES * (self.program.dtype is torch.float64)
+        for name in applicable:
+            if name in stages:
+                with _stage(name):
+                    getattr(self, f"check_{name.replace(' ', '_')}")()
 
-    def compare_products(self, gradients, tangents, tolerance):
+    def check_interpreter(self):
+        interpreted = self.run(simt.jit(self.kernel.py_func, debug=True), self.inputs)
+        _compare(interpreted, self.values, self.exact)
+        self.values = interpreted
+
+    def check_values(self):
+        _compare(self.run(self.kernel, self.inputs), self.values, self.exact)
+
+    def check_forward_mode(self):
+        tensors, shadows = self.placed(self.inputs), self.placed(self.direction)
+        pairs = [simt.Duplicated(x, shadows[k]) if k in shadows else x for k, x in tensors.items()]
+        self.program.launch.of(self.kernel.jvp)(*pairs, *NUMBERS.values())
+        forward = self.collected(shadows, tensors.get("keys"))
+        _compare(forward, self.tangents, self.exact * 10)
+        self.tangents = forward
+
+    def check_reverse_mode(self):
+        self.compare_products(self.tangents, self.exact * 10)
+
+    def check_finite_differences(self):
+        differences = self.differences(lambda inputs: self.run(self.kernel, inputs))
+        _compare(self.tangents, differences, self.rough)
+        self.compare_products(differences, self.rough)
+
+    def check_second_derivatives(self):
+        gradients, leaves = self.gradients(self.inputs, create_graph=True)
+        products = self.differentiate(_dot(gradients, self.direction)[0], leaves)
+        expected = self.differences(lambda inputs: self.gradients(inputs)[0])
+        _compare(products, expected, self.rough * 10)
+
+    def compare_products(self, tangents, tolerance):
         """`gradient · direction` is `cotangent · tangent`."""
-        (actual, _), (expected, size) = (
-            _dot(gradients, self.direction),
-            _dot(self.cotangents, tangents),
-        )
+        actual, _ = _dot(self.gradients(self.inputs)[0], self.direction)
+        expected, size = _dot(self.cotangents, tangents)
         torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * (1 + size))
 
 

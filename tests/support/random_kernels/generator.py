@@ -7,7 +7,6 @@ something is absent, so kernels that had everything would never meet them.
 from random import Random
 
 import torch
-
 from support.random_kernels.expressions import BLOCK, THREAD, WARP, Scope
 from support.random_kernels.memory import Buffer
 from support.random_kernels.program import NUMBERS, UNUSED_SLOT, Argument, Launch, Program
@@ -171,10 +170,10 @@ class _Kernel(Statements):
         shape, dtype = buffer.shape, "REAL" if buffer.is_float else "simt.int64"
         value = self.pick("0.0", self.gentle(scope)) if buffer.is_float else "i % 5"
         make = f"{buffer.name} = simt.{buffer.space}.array({shape}, {dtype})"
-        if buffer.space == "shared" and len(shape) == 1 and not self.launch.shared_bytes:
-            if self.chance(0.2):
-                self.launch = Launch(self.launch.grid, self.launch.block, 8 * shape[0])
-                make = f"{buffer.name} = simt.shared.array(0, {dtype})[:{shape[0]}]"
+        is_flat_shared = buffer.space == "shared" and len(shape) == 1
+        if is_flat_shared and not self.launch.shared_bytes and self.chance(0.2):
+            self.launch = Launch(self.launch.grid, self.launch.block, 8 * shape[0])
+            make = f"{buffer.name} = simt.shared.array(0, {dtype})[:{shape[0]}]"
         fill = f"{buffer.element('t', 'cell')} = {value} * (cell + 1)"
         return [make, *under(f"for cell in range({buffer.width}):", [fill])]
 

@@ -11,7 +11,6 @@ from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
-
 from support.random_kernels.duals import MATH, Dual, greatest, least
 from support.random_kernels.program import NUMBERS
 

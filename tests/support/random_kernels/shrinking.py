@@ -8,11 +8,11 @@ from support.random_kernels.checks import Disagreement
 
 
 def shrink(program, check):
-    """`check(program)` raises `Disagreement`. A candidate with a race fails at another stage."""
+    """`check(program, only=stage)` raises `Disagreement`. A race fails at another stage."""
 
-    def failure(candidate):
+    def failure(candidate, only=None):
         try:
-            check(candidate)
+            check(candidate, only=only)
         except Disagreement as error:
             return error.stage, type(error.__cause__)
         except Exception:  # It is no longer a valid kernel, even as Python.
@@ -26,7 +26,7 @@ def shrink(program, check):
             trial = copy.deepcopy(tree)
             edits(trial)[number]()
             candidate = replace(program, source=ast.unparse(trial) + "\n")
-            if failure(candidate) == original:
+            if failure(candidate, only=original[0]) == original:
                 program, tree = candidate, trial
             else:
                 number += 1

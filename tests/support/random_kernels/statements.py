@@ -128,6 +128,7 @@ class Statements(Expressions):
             f"keys[slot] = i * {SLOTS_PER_THREAD} + taken",
             f"slots[slot] = {self.settled(scope)}",
             "taken += 1",
+            *[f"slots[slot] *= {self.bounded(scope)}"] * self.chance(0.3),
         ]
         return under(f"if taken < {SLOTS_PER_THREAD} and {self.condition(scope)}:", lines)
 
@@ -197,6 +198,8 @@ class Statements(Expressions):
             return None
         last = self.write(scope) if self.chance(0.4) else []
         condition = f"{self.condition(scope, level, 0)} and {self.condition(scope, level, 0)}"
+        if self.chance(0.25):
+            condition = f"not {self.condition(scope, level)}"
         return under(f"if {condition}:", [*last, word])
 
     def jump(self, scope):

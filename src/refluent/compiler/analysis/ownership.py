@@ -11,6 +11,7 @@ from collections.abc import Hashable, Sequence
 from itertools import combinations
 
 from refluent.compiler.analysis.flow import nested, producer
+from refluent.compiler.analysis.memory import WRITES, storage
 from refluent.compiler.analysis.ranges import Ranges
 from refluent.compiler.analysis.uniformity import variations
 from refluent.compiler.dtypes import I64
@@ -29,6 +30,7 @@ class Ownership:
         self._expressions: dict[Hashable, int] = {}
         self._reveals: dict[Hashable, list[tuple[Hashable, Hashable]]] = defaultdict(list)
         self._loops = dict(nested(function.body))
+        self._tickets = _tickets(function.body)
         self._sides = _sides_taken(function.body)
         self._coordinates = [x for x in THREAD + BLOCK if function.bounds.get(x) != (0, 0)]
         self._indices: dict[Op, tuple[Hashable, ...]] = {}
@@ -37,7 +39,8 @@ class Ownership:
         ranges = Ranges(function.bounds)
         for op in ranges.walk(function.body):
             if op.array is not None:
-                self._indices[op] = tuple(map(self._number, op.indices))
+                indices = [_unguarded(index, self._loops[op]) for index in op.indices]
+                self._indices[op] = tuple(map(self._number, indices))
                 self._parts[op] = {}
                 self._pinned[op] = {
                     (x, low)
@@ -45,10 +48,12 @@ class Ownership:
                     for low, high in [ranges.interval(x)]
                     if low == high
                 }
-                for index in op.indices:
+                for index in indices:
                     self._split(index, ranges, self._parts[op])
             elif op.name == "check":
                 self._numbers[op.result] = self._number(op.operands[0])
+            elif op.name == "wrap" and op.operands[0] in self._tickets:
+                self._numbers[op.result] = op.operands[0]  # No counter of slots starts below zero.
             elif op.name in PRIMITIVES and op.result.type is I64:
                 self._numbers[op.result] = self._expression(
                     op.name, *map(self._number, op.operands)
@@ -101,6 +106,8 @@ class Ownership:
     def _revealed(self, op: Op, axes: Sequence[bool]) -> set[Hashable]:
         known = {index for index, used in zip(self._indices[op], axes, strict=True) if used}
         while True:
+            if not self._tickets.isdisjoint(known):
+                known.update(self._coordinates)
             fresh = {x for number in known for x in self._parts[op].get(number, ())}
             fresh |= {x for n in known for other, x in self._reveals.get(n, ()) if other in known}
             if fresh <= known:
@@ -158,6 +165,31 @@ class Ownership:
 
     def _under(self, value: Value, limit: Value, ranges: Ranges) -> bool:
         return ranges.at_most(value, limit, 1) or _is_grid_index_under(value, limit)
+
+
+def _unguarded(index: Value, loops: Sequence[Op]) -> Value:
+    """Sees through the `if 0 < count` around what was hoisted out of one of these loops."""
+    for condition in producer(index, "if"):
+        if any(producer(condition, "lt") == (Const(I64, 0), loop.operands[0]) for loop in loops):
+            assert index.op is not None
+            return index.op.blocks[0].results[index.op.results.index(index)]
+    return index
+
+
+def _tickets(body: Block) -> set[Hashable]:
+    """The numbers drawn from a global counter that only goes up, so that no two threads get one."""
+    writes = defaultdict(list)
+    for op in body.walk():
+        if op.name in WRITES and op.array.space is Space.GLOBAL:
+            writes[storage(op.array)].append(op)
+
+    def counts_up(op: Op) -> bool:
+        *place, step = ((producer(x, "check") or (x,))[0] for x in op.operands)
+        is_fixed = op.attr == "add" and all(isinstance(x, Const) for x in place)
+        is_wide = op.array.dtype.is_integer and op.array.dtype.bits >= 32
+        return is_fixed and is_wide and isinstance(step, Const) and step.value > 0
+
+    return {op.result for ops in writes.values() if all(map(counts_up, ops)) for op in ops}
 
 
 def _is_grid_index_under(value: Value, limit: Value) -> bool:

@@ -11,12 +11,12 @@ from refluent.compiler.ir import COLLECTIVES, THREAD, Block, Function, Op, Space
 
 def neighbour_reads(function: Function) -> Iterator[Op]:
     """Loads of `a[i ± 1]` where a run of threads `i` stores `a[i]` with no barrier between."""
-    ranges, reaches = Ranges(function.bounds), set(_plainly_reached(function.body))
-    seen: dict[tuple[object, ...], list[Op]] = {}
+    ranges, sides = Ranges(function.bounds), dict(_plainly_reached(function.body))
+    seen: dict[tuple[object, ...], list[tuple[Op, int, int]]] = {}
     epoch = 0
     for op in ranges.walk(function.body):
         epoch += op.name in COLLECTIVES or op.name == "loop"
-        if op not in reaches or op.array.space not in (Space.GLOBAL, Space.SHARED):
+        if op not in sides or op.array.space not in (Space.GLOBAL, Space.SHARED):
             continue
         forms = [ranges.form(_unchecked(index)) for index in op.indices]
         for axis, form in enumerate(forms):
@@ -26,9 +26,12 @@ def neighbour_reads(function: Function) -> Iterator[Op]:
             for step in (-1, 1):
                 other = "load" if op.name == "store" else "store"
                 beside = _key(forms, axis, step)
-                for partner in seen.get((epoch, other, op.array, beside), ()):
-                    yield partner if other == "load" else op
-            seen.setdefault((epoch, op.name, op.array, _key(forms, axis, 0)), []).append(op)
+                for partner, first, last in seen.get((epoch, other, op.array, beside), ()):
+                    together = all(sides[op].get(x, k) == k for x, k in sides[partner].items())
+                    if together and first <= high and low <= last:
+                        yield partner if other == "load" else op
+            place = (epoch, op.name, op.array, _key(forms, axis, 0))
+            seen.setdefault(place, []).append((op, low, high))
 
 
 def _key(forms: list[Linear], axis: int, step: int) -> tuple[object, ...]:
@@ -43,14 +46,16 @@ def _unchecked(index: Value) -> Value:
     return index
 
 
-def _plainly_reached(block: Block) -> Iterator[Op]:
-    """Loads and stores under no conditions but limits on the thread's index."""
+def _plainly_reached(block: Block) -> Iterator[tuple[Op, dict[Value, int]]]:
+    """Loads and stores under no conditions but limits, with the side that they take of each."""
     for op in block.ops:
         if op.name in ("load", "store"):
-            yield op
+            yield op, {}
         elif op.name == "if" and _is_limit(op.operands[0]):
-            for side in op.blocks:
-                yield from _plainly_reached(side)
+            for side, inner in enumerate(op.blocks):
+                yield from (
+                    (x, sides | {op.operands[0]: side}) for x, sides in _plainly_reached(inner)
+                )
 
 
 def _is_limit(value: Value) -> bool:

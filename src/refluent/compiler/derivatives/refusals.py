@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import product
 
-from refluent.compiler.analysis.flow import reachable, uses
+from refluent.compiler.analysis.flow import nested, reachable, uses
 from refluent.compiler.analysis.memory import influences, polls, storage, written
 from refluent.compiler.analysis.ownership import Ownership
 from refluent.compiler.derivatives.activity import Activity
@@ -52,7 +52,10 @@ def _loads_told_by(body: Block, signals: set[Op]) -> set[Op]:
     A load that would happen just the same without it needs a barrier, or else it is a race.
     """
     affected = reachable(signals, influences(body))
-    waits = {op for op in body.walk() if op.name in ("fence", "loop") and op in affected}
+    waits = {op for op in signals if op.name == "fence"}
+    for op, loops in nested(body):
+        if op in signals:
+            waits.update(loop for loop in loops if loop in affected)
     decided = {op for op in _loads_after(body, signals, [False, False]) if op in affected}
     return decided.union(_loads_after(body, waits, [False, False]))
 
@@ -87,7 +90,7 @@ def refuse_unsound(function: Function, activity: Activity, unordered: Iterable[O
             raise DerivativeError(
                 f"Cannot differentiate kernel {function.name}: this line reads a value from "
                 f"`{op.array.name}` that another thread may have written, with no barrier or "
-                "shuffle between them, so its derivative depends on the order in which threads run.",
+                "shuffle between them, so its derivative depends on the threads' order.",
                 op.position,
                 _SPLIT,
             )

@@ -34,6 +34,12 @@ def converge(function: Function, *, whole_block: bool = False) -> Function:
     return Convergence(function, whole_block).run(function)
 
 
+def _widest_wait(block: Block) -> int:
+    """0 if its threads never wait, 1 if only for their warp, and 2 if for their block."""
+    names = {op.name for op in block.walk()}
+    return bool(names & COLLECTIVES) + bool(names & BLOCK_COLLECTIVES)
+
+
 class Convergence(Rewriter):
     def __init__(self, function: Function, whole_block: bool) -> None:
         super().__init__()
@@ -94,9 +100,14 @@ class Convergence(Rewriter):
 
     def both_sides(self, op: Op) -> Values:
         condition = self.term(self.new(op.operands[0]))
-        then = self.under((condition & self.active).value, op.blocks[0])
-        otherwise = self.under((~condition & self.active).value, op.blocks[1])
-        return [condition.select(a, b).value for a, b in zip(then, otherwise, strict=True)]
+        takers = dict(zip(op.blocks, (condition, ~condition), strict=True))
+        results = {
+            # What threads do on their way to return comes before the barrier that the rest wait at.
+            side: self.under((takers[side] & self.active).value, side)
+            for side in sorted(op.blocks, key=_widest_wait)
+        }
+        pairs = zip(*(results[side] for side in op.blocks), strict=True)
+        return [condition.select(a, b).value for a, b in pairs]
 
     def until_all_done(self, op: Op, in_block: bool) -> Values:
         count, *initial = self.all_new(op.operands)
