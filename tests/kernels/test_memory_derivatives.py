@@ -154,3 +154,18 @@ def test_a_rule_for_each_of_several_outputs_with_one_unused(device):
         return a * signs
 
     check_derivatives(run, lambda x: x.exp() * (x > 0), doubles(6), device=device)
+
+
+@pytest.mark.parametrize(("blocks", "threads"), [(2, 4), (3, 3), (4, 4), (7, 1)])
+def test_a_stencil_whose_grid_may_not_cover_its_input(device, blocks, threads):
+    @simt.jit
+    def kernel(x, y):
+        i = simt.grid(1)
+        if i < x.shape[1] - 2:
+            y[i] = x[0, i] * x[0, i + 2] + x[2, i + 1] * (x[0, i - 1] if i > 0 else 1)
+
+    def reference(x):
+        before = torch.cat([x.new_ones(1), x[0, :8]])
+        return (x[0, :-2] * x[0, 2:] + x[2, 1:-1] * before) * (torch.arange(9) < blocks * threads)
+
+    check_derivatives(writing(kernel[blocks, threads], 9), reference, doubles(3, 11), device=device)

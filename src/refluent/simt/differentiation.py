@@ -123,7 +123,9 @@ class Differentiation:
         fixed = [size.value for size in array.shape if isinstance(size, Const)]
         dtype = TORCH_DTYPES[array.dtype]
         shape = plan.shapes.get(like, fixed)
-        make = torch.empty if stored and stored.is_whole(shape, plan.geometry.extents) else torch.zeros
+        make = (
+            torch.empty if stored and stored.is_whole(shape, plan.geometry.extents) else torch.zeros
+        )
         return make(shape, dtype=dtype, device=plan.device)
 
     def _tape_lengths(self, layout: TapeLayout, inputs: Tensors, notes: Tensors) -> Scalars:

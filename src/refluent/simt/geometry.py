@@ -78,6 +78,11 @@ class Geometry(NamedTuple):
     def threads(self) -> int:
         return math.prod(self.block)
 
+    @property
+    def extents(self) -> tuple[int, ...]:
+        """The number of threads along each axis."""
+        return tuple(map(operator.mul, self.grid, self.block))
+
     def classify(self) -> ShapeClass:
         block = tuple(size if size.bit_count() == 1 else None for size in self.block)
         most = []

@@ -20,7 +20,7 @@ _META_LIMITS = Limits(1024, (1024, 1024, 64), (2**31 - 1, 65535, 65535), 2**16, 
 
 
 class Plan:
-    """`arrays`, `numbers` and `written` pair each of the kernel's parameters with its leaf's place."""
+    """`arrays`, `numbers` and `written` pair a leaf's place with the parameter that it is."""
 
     def __init__(
         self,

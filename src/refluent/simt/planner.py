@@ -51,7 +51,12 @@ class Planner:
         return known
 
     def kinds(self, leaves: Sequence[Any], dense: bool) -> list[Kind]:
-        return [signature.kind_of(x, self._name(k, leaves), dense) for k, x in enumerate(leaves)]
+        kinds = [signature.kind_of(x, self._name(k, leaves), dense) for k, x in enumerate(leaves)]
+        first: dict[torch.Size, int] = {}
+        for place, kind in enumerate(kinds):
+            if isinstance(kind, ArrayKind) and first.setdefault(leaves[place].shape, place) < place:
+                kinds[place] = kind._replace(shaped_like=first[leaves[place].shape])
+        return kinds
 
     def translation(self, kinds: Sequence[Kind], leaves: Sequence[Any]) -> Translation:
         known = self._translations.get(tuple(kinds))

@@ -29,6 +29,7 @@ class ArrayKind(NamedTuple):
     unit_stride: bool  # Along the last axis.
     large: bool
     aliased: bool = False
+    shaped_like: int | None = None  # An earlier leaf. Sharing its sizes saves checks.
 
 
 @dataclass(frozen=True)
@@ -143,6 +144,7 @@ class Parameters:
     def declare(cls, kinds: Sequence[Kind], names: Sequence[str]) -> Parameters:
         self = cls()
         places = iter(range(len(kinds)))
+        shapes: dict[int, tuple[Value, ...]] = {}
 
         def argument(place: int) -> Any:
             match kinds[place]:
@@ -150,8 +152,12 @@ class Parameters:
                     elements = [argument(next(places)) for _ in range(length)]
                     return getattr(tuple_class, "_make", tuple)(elements)
                 case ArrayKind() as kind:
-                    return self.arrays.setdefault(place, self._array(kind, names[place]))
+                    like = shapes[kind.shaped_like] if kind.shaped_like is not None else None
+                    array = self.arrays[place] = self._array(kind, names[place], like)
+                    shapes[place] = array.shape
+                    return array
                 case SameAs(leaf):
+                    shapes[place] = self.arrays[leaf].shape
                     return self.arrays[leaf]
                 case NumberKind(dtype, bounds, weak):
                     value = self.numbers[place] = self._value(dtype, bounds)
@@ -164,7 +170,7 @@ class Parameters:
 
     def all(self) -> tuple[Array | Value, ...]:
         arrays = self.arrays.values()
-        sizes = (x for array in arrays for x in (*array.shape, *(array.strides or ())))
+        sizes = dict.fromkeys(x for array in arrays for x in (*array.shape, *(array.strides or ())))
         return (*arrays, *(x for x in sizes if not isinstance(x, Const)), *self.numbers.values())
 
     def _value(self, dtype: DType, bounds: Interval | None) -> Value:
@@ -173,7 +179,7 @@ class Parameters:
             self.bounds[value] = bounds
         return value
 
-    def _array(self, kind: ArrayKind, name: str) -> Array:
+    def _array(self, kind: ArrayKind, name: str, shape: tuple[Value, ...] | None) -> Array:
         def sizes(count: int) -> tuple[Value, ...]:
             return tuple(
                 self._value(I64, (0, HUGE if kind.large else MODEST)) for _ in range(count)
@@ -182,7 +188,7 @@ class Parameters:
         strides = None
         if not kind.dense:
             strides = (*sizes(kind.ndim - 1), *((Const(I64, 1),) if kind.unit_stride else sizes(1)))
-        shape = sizes(kind.ndim)
+        shape = shape or sizes(kind.ndim)
         return Array(
             name, kind.dtype, shape, strides=strides, aliased=kind.aliased, large=kind.large
         )

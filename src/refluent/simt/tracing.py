@@ -110,7 +110,9 @@ def _describe(
     site = _Site(_planners[kernel], ranks, forall, tags)
     places = [place for place, (tag, _) in enumerate(tags) if tag == "tensor"]
     with _torch_private.outside_tracing():
-        examples = [torch.empty((0,) * tags[k][1][1], dtype=tags[k][1][0]) for k in places]
+        examples = [
+            torch.empty((k,) * tags[k][1][1], dtype=tags[k][1][0], device="meta") for k in places
+        ]
         leaves = site.arguments(examples, [0] * len(tags), [0.0] * len(tags))
         translation = site.planner.translation(site.planner.kinds(leaves, dense=True), leaves)
     arrays = translation.parameters.arrays

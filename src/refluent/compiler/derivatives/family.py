@@ -9,7 +9,7 @@ reverse kernel, since the form is symmetric in them.
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
 
@@ -19,6 +19,7 @@ from refluent.compiler.analysis.races import neighbour_reads
 from refluent.compiler.derivatives.activity import Activity
 from refluent.compiler.derivatives.atomics import localise_atomics
 from refluent.compiler.derivatives.forward import forward
+from refluent.compiler.derivatives.gather import Coverage, gather
 from refluent.compiler.derivatives.journal import Journal
 from refluent.compiler.derivatives.refusals import order_dependent, refuse_unsound
 from refluent.compiler.derivatives.reverse import reverse
@@ -54,6 +55,7 @@ class Derived:
     function: Function
     roles: dict[Array, Role]
     outputs: dict[Array, Array]  # Where it leaves its result for each of the kernel's arrays.
+    coverages: dict[Array, Coverage] = field(default_factory=dict)  # Zeros it may not need.
 
     @cached_property
     def written(self) -> frozenset[Array]:
@@ -135,7 +137,12 @@ class Family:
         ):
             roles |= {new: Role(kind, of) for of, new in arrays.items()}
         outputs = {x: made.shadows[x] for x in self.active if x in made.shadows}
-        return _finished(made.function, roles, outputs)
+        scattering = _finished(made.function, roles, outputs)
+        sums = [shadow for x, shadow in outputs.items() if x not in self.outputs]
+        function, coverages = gather(scattering.function, sums)
+        if not coverages:
+            return scattering
+        return replace(_finished(function, roles, outputs), coverages=coverages)
 
     def _along_one_more(self, base: Derived, direction: int) -> Derived:
         seeds = [

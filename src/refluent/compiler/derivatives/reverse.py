@@ -1,4 +1,4 @@
-"""Reverse mode: one launch of the kernel's own shape, which replays it and then sweeps it backwards.
+"""Reverse mode: one launch of the kernel's shape, which replays it and then sweeps backwards.
 
 In the sweep a load adds to the shadow of its array, a store takes the shadow and leaves zero, and
 a barrier stays a barrier. Each branch and each iteration is recomputed just before it is swept, so

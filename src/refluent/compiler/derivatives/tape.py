@@ -34,7 +34,7 @@ ONCE = Const(I64, 1)
 
 _OVERRUN = Fault(
     DerivativeError,
-    "A loop ran more than {} times while its derivative was taken, though fewer when it was counted",
+    "A loop ran more than {} times in the derivative, though fewer when it was counted",
     "The kernel probably has a data race; @simt.jit(debug=True) finds those.",
     required=False,
 )
@@ -107,7 +107,7 @@ class _Marking(Rewriter):
 
 
 def bound_lengths(function: Function, known: Mapping[Value, Interval]) -> dict[Value, Interval]:
-    """What each label's lengths lie within, for a launch with these parameters, whatever the data."""
+    """What each label's lengths lie within in a launch with these parameters, for any data."""
     ranges = Ranges({**function.bounds, **known})
     found: dict[Value, Interval] = {}
     around: dict[Op, Interval] = {}

@@ -1,4 +1,4 @@
-"""Passes from IR to IR. `optimise` keeps a function's form, and `lower` readies it for a back end."""
+"""Passes from IR to IR. `optimise` saves work, and `lower` readies a kernel for a back end."""
 
 from refluent.compiler.passes.lowering import lower, lower_scalar
 from refluent.compiler.passes.pipeline import optimise

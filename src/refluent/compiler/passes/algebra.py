@@ -103,6 +103,9 @@ def _integer(
             return b.apply("add", x, -constant)
         case "add", int() if (inner := producer(x, "add")) and isinstance(inner[1], Const):
             return b.apply("add", inner[0], inner[1].value + constant)
+        case "add", None if (parts := producer(y, "mod")) and (product := producer(x, "mul")):
+            is_quotient = producer(product[0], "floordiv") == parts and product[1] == parts[1]
+            return parts[0] if is_quotient else None
         case "sub", None if x is y:
             return Const(x.type, 0)
         case "and", int() if ranges.not_negative(x) and constant & (constant + 1) == 0:

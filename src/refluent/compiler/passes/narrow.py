@@ -105,6 +105,11 @@ class _Narrowing(Rewriter):
 
     def on_saturated(self, op: Op) -> Value | None:
         """The operation on the one saturated operand's stand-in, if that would come out alike."""
+        first, last = op.operands[0], op.operands[-1]
+        limit = last.value * {"min": 1, "max": -1}.get(op.name, 0) if isinstance(last, Const) else 0
+        if limit > I32.limits[1]:  # A clamp that lies beyond the stand-in's own.
+            self.saturated[op.result] = self.saturated[first]
+            return None
         unsure = [x for x in op.operands if (op, x) not in self.modest]
         if len(op.operands) != 2 or len(unsure) != 1 or unsure[0] not in self.saturated:
             return None

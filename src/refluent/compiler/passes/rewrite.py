@@ -70,7 +70,7 @@ class Rewriter(Builder):
         return self.emit(op.name, operands, types, op.attr, array or op.array)
 
     def like_loop(self, op: Op, operands: Values, body: Any) -> Values:
-        """A loop in the place of `op`. It inherits the label that a derivative may have put there."""
+        """A loop in the place of `op`. It inherits any label that a derivative put there."""
         results = self.loop(operands[0], operands[1:], body)
         self.block.ops[-1].attr = op.attr
         return results

@@ -13,7 +13,6 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from refluent.compiler.analysis.flow import contains, uses
-from refluent.compiler.analysis.memory import WRITES, storage
 from refluent.compiler.analysis.uniformity import ACROSS_WARPS, AXES, IN_BLOCK, variations
 from refluent.compiler.dtypes import I64
 from refluent.compiler.ir import (
@@ -30,11 +29,11 @@ from refluent.compiler.ir import (
     Value,
 )
 from refluent.compiler.passes.converge import Convergence
-from refluent.compiler.passes.dead_code import remove_dead_code
 from refluent.compiler.passes.loops import defined_in
 from refluent.compiler.passes.peers import Sums, Worker
 from refluent.compiler.passes.promote import promote, variable
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
+from refluent.compiler.passes.slices import summing_slice
 from refluent.compiler.passes.sums import plain_sums
 from refluent.compiler.primitives import PRIMITIVES
 
@@ -131,24 +130,9 @@ class _Planning(Rewriter):
         """The part of the loop's body that these atomics need, if any thread could compute it."""
         (body,) = loop.blocks
         totals = {site: variable(site.result.type) for site in sites}
-        b = _Slicing(totals)
-        b.block.params = body.params[:1]
-        b.rewrite_all(body.ops)
-        b.block.results = tuple(b.load(total, ()) for total in totals.values())
-        remove_dead_code(replace(self.function, body=b.block), scratch=self.function.arrays())
-        del b.block.ops[-len(totals) :]
-        b.block.results = ()
-        others = (op for op in b.block.walk() if op.array and op.array not in totals.values())
-        if any(op.name in WRITES or op.array.space is Space.LOCAL for op in others):
-            return None
-        targets = {storage(site.array) for site in sites}
-        if any(op.array and storage(op.array) in targets for op in b.block.walk()):
-            return None
-        return (
-            Sums(axes, totals, b.block, loop)
-            if {*body.params[1:]}.isdisjoint(uses(b.block))
-            else None
-        )
+        part = summing_slice(self.function, body, totals)
+        is_free = part and {*body.params[1:]}.isdisjoint(uses(part))
+        return Sums(axes, totals, part, loop) if part and is_free else None
 
 
 def _outside_loops(block: Block) -> list[Op]:
@@ -177,22 +161,6 @@ def _ingredients(values: Values, inner: set[Value]) -> set[Value]:
         else:
             found.add(value)
     return found
-
-
-class _Slicing(Rewriter):
-    def __init__(self, totals: dict[Op, Array]) -> None:
-        super().__init__()
-        self.totals = totals
-
-    def rewrite(self, op: Op) -> Values:
-        if total := self.totals.get(op):
-            self.store(
-                total, (), self.apply("add", self.load(total, ()), self.new(op.operands[-1]))
-            )
-            return (zero(op.result.type),)
-        if op.name == "check":
-            op = replace(op, attr=replace(op.attr, required=False))
-        return () if op.name in ("print", "fence") else super().rewrite(op)
 
 
 class _Exchanging(Convergence):
