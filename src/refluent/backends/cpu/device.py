@@ -7,7 +7,7 @@ import os
 
 from refluent.backends.base import Compiled, Device, Launch, Limits, Target
 from refluent.backends.cpu.gangs import MOST_THREADS
-from refluent.backends.cpu.kernel_printer import print_kernel
+from refluent.backends.cpu.kernel_printer import Variant, print_kernel
 from refluent.backends.cpu.launch import Launcher
 from refluent.backends.cpu.runtime import runtime
 from refluent.backends.cpu.toolchain import Toolchain, find_toolchain
@@ -16,6 +16,9 @@ from refluent.compiler.ir import Function
 
 # The code is vectors already, so higher levels would mostly cost time to compile.
 _OPTIMISATION = ("-O1",)
+
+# Without these, a call on a path that is hardly ever taken keeps every vector out of registers.
+_GCC_OPTIMISATION = ("-fcaller-saves", "-fipa-ra")
 
 # Wider gangs would idle more lanes in small blocks and in branches.
 _MOST_LANES = 8
@@ -41,11 +44,12 @@ class CpuTarget(Target):
     def compile(self, kernel: Function) -> Compiled:
         """The code for blocks that are long in `x`."""
         usage = Usage(kernel)
-        return self.compile_along(usage, None if usage.needs_single_threads else 0)
+        return self.compile_variant(usage, Variant(None if usage.needs_single_threads else 0))
 
-    def compile_along(self, usage: Usage, axis: int | None) -> Compiled:
-        source = print_kernel(usage, axis, self.lanes)
-        return Compiled(source, self.toolchain.compile(source, _OPTIMISATION))
+    def compile_variant(self, usage: Usage, variant: Variant) -> Compiled:
+        source, toolchain = print_kernel(usage, variant, self.lanes), self.toolchain
+        optimisation = _OPTIMISATION + _GCC_OPTIMISATION * toolchain.is_gcc
+        return Compiled(source, toolchain.compile(source, optimisation))
 
 
 class CpuDevice(Device):
@@ -65,7 +69,7 @@ class CpuDevice(Device):
 
     def load(self, kernel: Function) -> Launch:
         target, usage = self.target, Usage(kernel)
-        compile = functools.partial(target.compile_along, usage)
+        compile = functools.partial(target.compile_variant, usage)
         return Launcher(usage, compile, target.lanes, runtime(target.toolchain))
 
     def synchronize(self) -> None:

@@ -25,6 +25,9 @@ from refluent.compiler.passes.rewrite import Rewriter, Values
 MOST_THREADS = 1024
 LANE = Builtin("lane")
 
+# For gangs along each axis, the order in which threads and blocks are run, fastest axis first.
+AXIS_ORDERS = {None: (0, 1, 2), 0: (0, 1, 2), 1: (1, 0, 2), 2: (2, 1, 0)}
+
 # Warp operations pass values through a buffer just below the block's shared memory.
 EXCHANGE_BYTES = MOST_THREADS * 8
 

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from string import Template
+from typing import NamedTuple
 
 from refluent.backends.cpu import library
-from refluent.backends.cpu.gangs import LANE, crossing_barriers, for_gangs, may_wait
+from refluent.backends.cpu.checks import defer_checks
+from refluent.backends.cpu.countdowns import align_countdowns
+from refluent.backends.cpu.gangs import AXIS_ORDERS, LANE, crossing_barriers, for_gangs, may_wait
+from refluent.backends.cpu.neighbours import pair_neighbours
 from refluent.backends.cpu.strides import CONSECUTIVE, UNIFORM, Strides
 from refluent.backends.cpu.usage import SUMMABLE, Usage
 from refluent.backends.cpu.vector_printer import VectorPrinter, call
@@ -17,12 +21,24 @@ from refluent.compiler.ir import THREAD, Array, Builtin, Function, Op, Space, Va
 _MOST_INLINED = 150
 
 
-def print_kernel(usage: Usage, axis: int | None, lanes: int) -> str:
-    """A whole program, whose gangs are `lanes` threads along `axis`, or single threads."""
-    kernel = for_gangs(usage.kernel, 1 if axis is None else lanes)
-    printer = _KernelPrinter(kernel, usage.arguments, axis)
-    inner = "xyz"[axis or 0]
-    outer, middle = (name for name in "zyx" if name != inner)
+class Variant(NamedTuple):
+    """One of the programs that a kernel can become, each compiled when a launch first needs it."""
+
+    axis: int | None  # Along which a gang's threads lie, or `None` for gangs of one.
+    contended_sums: bool = False  # Whether an array that is only added to may be without copies.
+
+
+def print_kernel(usage: Usage, variant: Variant, lanes: int) -> str:
+    """A whole C program, which exports `rf_run_blocks` and `rf_frame_bytes`."""
+    axis = variant.axis
+    given = {} if axis is None else dict.fromkeys((THREAD[axis], LANE), CONSECUTIVE)
+    width = 1 if axis is None else lanes
+    kernel = for_gangs(align_countdowns(usage.kernel, given), width)
+    strides = Strides(kernel.body, given)
+    pair_neighbours(kernel.body, strides)
+    defer_checks(kernel, strides)
+    printer = _KernelPrinter(kernel, Strides(kernel.body, given), usage, variant)
+    inner, middle, outer = ("xyz"[k] for k in AXIS_ORDERS[axis])
     restrict = "restrict" if usage.memory_is_exclusive else ""
     variables = printer.arguments()
     printer.body()
@@ -38,7 +54,7 @@ def print_kernel(usage: Usage, axis: int | None, lanes: int) -> str:
         outer=outer,
         middle=middle,
         inner=inner,
-        width=1 if axis is None else lanes,
+        width=width,
         has_barriers=int(printer.phases > 0),
     )
     source = library.link(f"{library.read('launch.h')}\n\n{source}", lanes)
@@ -59,19 +75,18 @@ def _word(type: DType) -> str:
 
 
 class _KernelPrinter(VectorPrinter):
-    def __init__(self, kernel: Function, arguments: list[Array | Value], axis: int | None) -> None:
-        given = {} if axis is None else dict.fromkeys((THREAD[axis], LANE), CONSECUTIVE)
-        super().__init__(Strides(kernel.body, given))
+    def __init__(self, kernel: Function, strides: Strides, usage: Usage, variant: Variant) -> None:
+        super().__init__(strides)
         self.kernel = kernel
-        self.is_gang = axis is not None
-        self.places = {argument: place for place, argument in enumerate(arguments)}
+        self.is_gang = variant.axis is not None
+        self.sharing = usage.atomic_arrays - set(() if variant.contended_sums else usage.additions)
+        self.places = {argument: place for place, argument in enumerate(usage.arguments)}
         self.arrays = {array: f"a{number}" for number, array in enumerate(kernel.arrays())}
         self.used = set(uses(kernel.body))
         self.crossing = crossing_barriers(kernel.body)
         self.fields: list[str] = []
         self.phases = self.checks = self.prints = 0
         self.names[LANE] = "0ll"
-        self.sharing = {op.array for op in kernel.body.walk() if op.name == "atomic"}
 
     def arguments(self) -> list[tuple[str, str, str]]:
         """The type, name and value of each C variable that comes from the launch's arguments."""
@@ -118,6 +133,8 @@ class _KernelPrinter(VectorPrinter):
         match op.name:
             case "load":
                 self.load(op)
+            case "load_pair":
+                self.load_pair(op)
             case "store":
                 self.store(op)
             case "atomic" if op.attr == "add" and op.result not in self.used:
@@ -129,6 +146,11 @@ class _KernelPrinter(VectorPrinter):
             case "barrier":
                 self.phases += 1
                 self.write(f"return {self.phases}; phase{self.phases}:;")
+            case "gang_max":
+                values = self.vector(op.operands[0])
+                self.define(op.result, call(f"rf_greatest_v{op.result.type!r}", values, self.mask))
+            case "run_below":
+                self.define(op.result, call("rf_run_below", *map(self.name, op.operands)))
             case "fence":
                 self.write("__atomic_thread_fence(__ATOMIC_SEQ_CST);")
             case "print":
@@ -143,19 +165,31 @@ class _KernelPrinter(VectorPrinter):
         super().loop_body(op)
 
     def check(self, op: Op) -> None:
-        value, condition, *details = op.operands
+        (usual, quick), (deferred,) = op.operands, op.blocks
+        value, condition, *details = deferred.results
         self.checks += 1
+        self.define(op.result, self.held_as(op.result, usual))
+        with self.braces(f"if (RF_UNLIKELY({self.fails(quick)}))"):
+            self.block(deferred)
+            with self.braces("" if condition is quick else f"if ({self.fails(condition)})"):
+                lane = f"rf_first({self.mask} & ~{self.vector(condition)})"
+                for place, word in enumerate([self.checks, *(self.lane(x, lane) for x in details)]):
+                    self.write(f"worker->fault[{place}] = {word};")
+                self.write("return RF_FAULT;")
+            if value is not usual:
+                self.write(f"{self.name(op.result)} = {self.held_as(op.result, value)};")
+
+    def fails(self, condition: Value) -> str:
         if self.strides[condition] == UNIFORM:
-            failing, failed = self.mask, f"!{self.name(condition)}"
-        else:
-            failing = f"{self.mask} & ~{self.vector(condition)}"
-            failed = f"rf_any({failing})"
-        words = [self.checks, *(self.lane(detail, f"rf_first({failing})") for detail in details)]
-        with self.braces(f"if (RF_UNLIKELY({failed}))"):
-            for place, word in enumerate(words):
-                self.write(f"worker->fault[{place}] = {word};")
-            self.write("return RF_FAULT;")
-        self.define(op.result, self.name(value))
+            return f"!{self.name(condition)}"
+        return f"!rf_covers({self.name(condition)}, {self.mask})"
+
+    def load_pair(self, op: Op) -> None:
+        self.declare_results(op)
+        indices, results = map(self.vector, op.operands), (f"&{self.name(x)}" for x in op.results)
+        self.write(
+            call("rf_gather_pairs", self.arrays[op.array], *indices, self.mask, *results) + ";"
+        )
 
     def print(self, op: Op) -> None:
         words = ", ".join(f"{{.{_word(x.type)} = {self.name(x)}}}" for x in op.operands)
@@ -173,8 +207,7 @@ class _KernelPrinter(VectorPrinter):
         return call(name, self.arrays[op.array], self.vector(index), *arguments)
 
     def contended(self, array: Array) -> str:
-        """One processor runs a whole block, so only global memory can be."""
-        return f"{self.arrays[array]}_contended" if array.space is Space.GLOBAL else "0"
+        return f"{self.arrays[array]}_contended" if array in self.sharing else "0"
 
     def load(self, op: Op) -> None:
         stored, stride = _stored(op.array.dtype), self.strides[op.operands[0]]

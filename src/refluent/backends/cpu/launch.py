@@ -11,27 +11,29 @@ from typing import Any
 import numpy as np
 
 from refluent.backends.base import Compiled, Dim3
-from refluent.backends.cpu.gangs import EXCHANGE_BYTES
+from refluent.backends.cpu.gangs import AXIS_ORDERS, EXCHANGE_BYTES
+from refluent.backends.cpu.kernel_printer import Variant
 from refluent.backends.cpu.partition import PARALLEL_WORK, partition, zeroed_copies
 from refluent.backends.cpu.runtime import address
 from refluent.backends.cpu.toolchain import load
 from refluent.backends.cpu.usage import Usage
 from refluent.compiler.dtypes import BOOL, U64
-from refluent.compiler.ir import COLLECTIVES, Array, Value
+from refluent.compiler.ir import Array, Value
 
 _PRINT = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)
-_HEADER = "17q"  # The fields of `rf_launch` before its arguments.
+_HEADER = "21q"  # The fields of `rf_launch` before its arguments.
 _SERIAL = (1, 1, 0, 0)  # One thread, one part, no copies.
 _NARROWEST_GANG = 3
+_MOST_BLOCKS_AT_ONCE = 256
 
 
 class Launcher:
-    """A `base.Launch`. `compile(axis)` makes the code for gangs along an axis, when first needed."""
+    """A `base.Launch`. Several Python threads may call it at once, and none holds the GIL."""
 
     def __init__(
         self,
         usage: Usage,
-        compile: Callable[[int | None], Compiled],
+        compile: Callable[[Variant], Compiled],
         lanes: int,
         runtime: ctypes.CDLL,
     ) -> None:
@@ -43,48 +45,50 @@ class Launcher:
         self._fault_words = 1 + max((len(op.operands) - 2 for op in usage.checks), default=0)
         self._new_fault = ctypes.c_int64 * self._fault_words
         self._print_callback = _PRINT(self._print) if usage.prints else None
-        self._libraries: dict[int | None, ctypes.CDLL] = {}
-        self._headers: dict[Dim3, tuple[int, ...]] = {}
+        self._libraries: dict[Variant, ctypes.CDLL] = {}
+        self._headers: dict[tuple[Dim3, bool], tuple[int, ...]] = {}
 
     def __call__(
         self, grid: Dim3, block: Dim3, shared_bytes: int, arguments: Sequence[int | float]
     ) -> None:
-        header = self._headers.get(block) or self._prepare(block)
+        usage, fault = self._usage, self._new_fault()
         blocks, block_size = grid[0] * grid[1] * grid[2], block[0] * block[1] * block[2]
-        fault = self._new_fault()
 
-        def run(*spread: int) -> int:
+        def run(contended: bool, *spread: int) -> int:
+            header = self._headers.get((block, contended)) or self._prepare(block, contended)
             packed = self._pack(*header, *grid, shared_bytes, *spread, *arguments, *self._constants)
             return self._run(packed, fault)
 
-        if blocks * block_size * self._usage.work < PARALLEL_WORK:
-            failed = run(*_SERIAL)
-        elif not (cut := partition(self._usage, arguments, blocks, block_size)).copied:
-            failed = run(cut.threads, cut.parts, 0, 0)
+        if blocks * block_size * usage.work < PARALLEL_WORK:
+            failed = run(False, *_SERIAL)
         else:
-            with zeroed_copies(self._usage, cut) as copies:
-                failed = run(cut.threads, cut.parts, len(copies), copies.ctypes.data)
+            cut = partition(usage, arguments, blocks, block_size)
+            contended = cut.threads > 1 and len(cut.copied) < len(usage.additions)
+            with zeroed_copies(usage, cut) as copies:
+                failed = run(contended, cut.threads, cut.parts, len(cut.copied), copies)
         if failed:
             raise self._exception(*fault)
 
-    def _prepare(self, block: Dim3) -> tuple[int, ...]:
-        """The fields of `rf_launch` that depend only on the block's shape."""
+    def _prepare(self, block: Dim3, contended: bool) -> tuple[int, ...]:
+        """The fields of `rf_launch` that are the same for all grids."""
         usage, axis = self._usage, self._gang_axis(block)
-        if axis not in self._libraries:
-            self._libraries[axis] = load(self._compile(axis).binary)
-        library = self._libraries[axis]
-        has_barriers = not COLLECTIVES.isdisjoint(usage.names)
-        frames = self._gangs(block, axis) if has_barriers else 1
-        self._headers[block] = (
-            address(library.rf_run_block),
+        variant = Variant(axis, contended)
+        if variant not in self._libraries:
+            self._libraries[variant] = load(self._compile(variant).binary)
+        library = self._libraries[variant]
+        frames = self._gangs(block, axis) if usage.has_barriers else 1
+        self._headers[block, contended] = (
+            address(library.rf_run_blocks),
             address(self._print_callback),
             len(usage.arguments),
             self._fault_words,
-            EXCHANGE_BYTES * has_barriers,
+            EXCHANGE_BYTES * usage.has_barriers,
             frames * ctypes.c_int64.in_dll(library, "rf_frame_bytes").value,
+            1 if usage.needs_whole_blocks else _MOST_BLOCKS_AT_ONCE,
+            *AXIS_ORDERS[axis],
             *block,
         )
-        return self._headers[block]
+        return self._headers[block, contended]
 
     def _gang_axis(self, block: Dim3) -> int | None:
         """Lanes go where memory is consecutive: in `a[x, y]` that is along `y`, not `x`."""

@@ -58,11 +58,14 @@ def partition(usage: Usage, arguments: Sequence[float], blocks: int, block_size:
 
 
 @contextmanager
-def zeroed_copies(usage: Usage, partition: Partition) -> Iterator[np.ndarray]:
-    """The `rf_copies` of a launch, which must leave them zero again.
+def zeroed_copies(usage: Usage, partition: Partition) -> Iterator[int]:
+    """The address of the `rf_copies` of a launch, which must leave them zero again.
 
     Their memory is kept for the next launch, because fresh pages would cost more than the merge.
     """
+    if not partition.copied:
+        yield 0
+        return
     table, end = [], 0
     for array, size in partition.copied.items():
         bytes_apart = -(-size * array.dtype.itemsize // _LINE) * _LINE + _LINE
@@ -71,7 +74,8 @@ def zeroed_copies(usage: Usage, partition: Partition) -> Iterator[np.ndarray]:
         end += bytes_apart * (partition.parts - 1)
     zeros = _take_zeros(end + _LINE)
     start = -(-zeros.ctypes.data // _LINE) * _LINE
-    yield np.array([(*row[:-1], start + row[-1]) for row in table], np.int64)
+    rows = np.array([(*row[:-1], start + row[-1]) for row in table], np.int64)
+    yield rows.ctypes.data
     if zeros.size <= _MOST_KEPT_BYTES and not _spare_zeros:
         _spare_zeros.append(zeros)
 

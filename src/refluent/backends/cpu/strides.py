@@ -47,8 +47,17 @@ class Strides:
                 self._visit_if(op)
             elif op.name == "loop":
                 self._visit_loop(op)
+            elif op.name == "check":
+                self._visit_check(op)
             elif op.results:
-                self._strides[op.result] = self._of_result(op)
+                self._strides.update(dict.fromkeys(op.results, self._of_result(op)))
+
+    def _visit_check(self, op: Op) -> None:
+        stride = self[op.operands[0]]
+        for deferred in op.blocks:
+            self._visit(deferred)
+            stride = _join(stride, self[deferred.results[0]])
+        self._strides[op.result] = stride
 
     def _visit_if(self, op: Op) -> None:
         then, otherwise = op.blocks
@@ -84,8 +93,8 @@ class Strides:
         strides = [self[value] for value in op.operands]
         if op.name == "atomic":
             return IRREGULAR
-        if op.name == "check":
-            return strides[0]
+        if op.name in ("gang_max", "run_below"):
+            return UNIFORM
         certain = all(stride.certain for stride in strides)
         if all(stride.step == 0 for stride in strides):
             return Stride(0, certain)

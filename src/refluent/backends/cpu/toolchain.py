@@ -48,10 +48,20 @@ class Toolchain:
         return cache.cached(key, lambda: _run(command, source))
 
     @functools.cached_property
+    def is_gcc(self) -> bool:
+        """Judged by name, since asking would start a process. On macOS, `gcc` is clang."""
+        return sys.platform == "linux" and any("gcc" in path.name for path in self._programs)
+
+    @functools.cached_property
+    def _programs(self) -> list[Path]:
+        """There can be several, as in `ccache gcc`."""
+        words = [word for word in self.command if not word.startswith("-")]
+        words = words[:1] if Path(words[0]).name == "zig" else words
+        return [Path(path).resolve() for path in map(shutil.which, words) if path]
+
+    @functools.cached_property
     def _fingerprint(self) -> str:
-        """Changes when any program in the command does; `ccache gcc` has two."""
-        programs = [os.path.realpath(path) for path in map(shutil.which, self.command) if path]
-        return repr([(path, os.path.getsize(path), os.path.getmtime(path)) for path in programs])
+        return repr([(str(x), x.stat().st_size, x.stat().st_mtime_ns) for x in self._programs])
 
 
 @functools.cache

@@ -10,7 +10,17 @@ from refluent.backends.cpu.library import BULKY
 from refluent.backends.cpu.strides import CONSECUTIVE, Strides
 from refluent.compiler.analysis.flow import uses
 from refluent.compiler.dtypes import F32, F64, I32, I64
-from refluent.compiler.ir import THREAD, Array, Block, Const, Function, Op, Space, Value
+from refluent.compiler.ir import (
+    COLLECTIVES,
+    THREAD,
+    Array,
+    Block,
+    Const,
+    Function,
+    Op,
+    Space,
+    Value,
+)
 
 SUMMABLE = (I32, I64, F32, F64)
 
@@ -29,6 +39,7 @@ class Usage:
         additions: For each global array that is only ever added to, how often a thread does so.
         atomic_arrays: The global arrays that have any atomic operation.
         needs_single_threads: Whether lanes in lockstep could deadlock, or would mix their prints.
+        needs_whole_blocks: Whether a processor must finish one block before it starts another.
         memory_is_exclusive: Whether nothing changes an array behind the back of the running code,
             as another processor under a lock or an overlapping array would.
     """
@@ -41,13 +52,15 @@ class Usage:
         self.arguments: list[Array | Value] = [*kernel.params, *self.constants]
         self.checks = [op for op in ops if op.name == "check"]
         self.prints = [op for op in ops if op.name == "print"]
-        self.names = {op.name for op in ops}
+        names = {op.name for op in ops}
+        self.has_barriers = not COLLECTIVES.isdisjoint(names)
         self.work = 1 + sum(n * (_BULKY_WORK if op.name in BULKY else 1) for op, n in self.weighted)
-        waits = "atomic" in self.names or "fence" in self.names
-        waits = waits and any(map(may_wait, ops))
+        waits = not names.isdisjoint(("atomic", "fence")) and any(map(may_wait, ops))
         self.needs_single_threads = waits or bool(self.prints)
+        shares = any(op.array.space is Space.SHARED for op in ops if op.array)
+        self.needs_whole_blocks = self.has_barriers or shares or self.needs_single_threads
         aliased = any(op.array.aliased for op in ops if op.array)
-        self.memory_is_exclusive = not (waits or aliased or "fence" in self.names)
+        self.memory_is_exclusive = not (waits or aliased or "fence" in names)
         self.atomic_arrays = {
             op.array for op in ops if op.name == "atomic" and op.array.space is Space.GLOBAL
         }

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from refluent.backends.cpu.strides import IRREGULAR, UNIFORM, Strides
+from refluent.compiler.analysis.flow import producer
 from refluent.compiler.dtypes import BOOL, F32, I32, I64, U64, DType
 from refluent.compiler.ir import FOREVER, TRUE, Block, Const, Function, Op, Value
 from refluent.compiler.primitives import CONVERSIONS, PRIMITIVES
@@ -134,6 +135,8 @@ class VectorPrinter:
             return call(f"rf_{op.name}_{prefix}{type!r}_{prefix}{op.result.type!r}", *operands)
         if op.name == "select" and self.strides[op.operands[0]] == UNIFORM:
             return f"{self.name(op.operands[0])} ? {operands[1]} : {operands[2]}"
+        if op.name == "select" and type in (I32, F32) and (short := _short_select(op, operands)):
+            return short
         if op.name in ("quot", "rem") and _divides_safely(op.operands[1]):
             spelling = "/" if op.name == "quot" else "%"
         is_ordering_masks = type is BOOL and op.name in ("lt", "le")
@@ -220,6 +223,15 @@ class VectorPrinter:
             assignments.append(f"if (!{self.temporary('bool', staying)}) break;")
         for assignment in assignments:
             self.write(assignment)
+
+
+def _short_select(op: Op, operands: list[str]) -> str | None:
+    """The choices for which processors have a single instruction."""
+    (condition, a, b), type = op.operands, op.result.type
+    if producer(condition, "lt") in ((a, b), (b, a)):
+        choice = "lesser" if producer(condition, "lt") == (a, b) else "greater"
+        return call(f"rf_{choice}_v{type!r}", *operands[1:])
+    return call(f"rf_keep_v{type!r}", *operands[:2]) if b == Const(type, 0) else None
 
 
 def _divides_safely(divisor: Value) -> bool:

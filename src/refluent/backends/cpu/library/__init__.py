@@ -26,7 +26,25 @@ _MENTIONED = re.compile(r"\brf_\w+")
 
 # The primitives whose helpers are tens of instructions long.
 BULKY = frozenset(
-    ["exp", "exp2", "expm1", "tanh", "sigmoid", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "atan", "atan2", "hypot", "erf", "fmod"]
+    [
+        "exp",
+        "exp2",
+        "expm1",
+        "tanh",
+        "sigmoid",
+        "log",
+        "log2",
+        "log10",
+        "log1p",
+        "sin",
+        "cos",
+        "tan",
+        "atan",
+        "atan2",
+        "hypot",
+        "erf",
+        "fmod",
+    ]
 )
 
 Bindings = tuple[tuple[str, str], ...]

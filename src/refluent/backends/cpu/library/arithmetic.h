@@ -24,7 +24,9 @@ RF_INLINE vbool rf_$O_vbool(vbool a, vbool b) { return a $S b; }
 // for T:U in i32:u32 i64:u64 u64:u64
 RF_INLINE bool rf_below_$T($T i, $T n) { return ($U)i < ($U)n; }
 
-RF_INLINE vbool rf_below_vi32(vi32 i, vi32 n) { return (vu32)i < (vu32)n; }
+RF_INLINE bool rf_run_below(i32 first, i32 n) { return (i64)(u32)first + RF_LANES <= n; }
+
+RF_INLINE vbool rf_below_vi32(vi32 i, vi32 n) { return (i < n) & ~(i >> 31); }
 
 // for T in i64 u64
 RF_INLINE vbool rf_below_v$T(v$T i, v$T n) {

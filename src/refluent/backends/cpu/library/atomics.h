@@ -23,6 +23,7 @@ RF_SMALL $T rf_after_cas_$T($T old, $T x, $T y) { return old == x ? y : old; }
 // for S:T in bool:i64 i8:i64 i16:i64 i32:i64 i64:i64 u8:i64 u16:i64 u32:i64 u64:u64 f16:f32 bf16:f32 f32:f32 f64:f64
 RF_INLINE $T rf_atomic_$S($S *place, $T (*after)($T, $T, $T), $T x, $T y, bool contended) {
     $S old, new;
+    if (($T)0.5 == 0) x = ($S)x;  // An integer wraps before it is compared.
     __atomic_load(place, &old, __ATOMIC_RELAXED);
     do {
         new = rf_cast_$T_$S(after(rf_cast_$S_$T(old), x, y));
@@ -60,14 +61,14 @@ RF_INLINE void rf_add_one_$T($T *place, $T x, bool contended) {
 }
 
 // for T in i32 i64 f32 f64; I in i32 i64
-RF_OUTLINE void rf_add_each_v$T_v$I($T *array, v$I index, v$T x, vbool mask, bool contended) {
+RF_OUTLINE void rf_add_each_v$T_v$I($T *array, v$I index, v$T x, vbool mask) {
     RF_EACH_SET_LANE(rf_bits(mask))
-        rf_add_one_$T(array + RF_LANE($I, index, lane), RF_LANE($T, x, lane), contended);
+        rf_add_atomically_$T(array + RF_LANE($I, index, lane), RF_LANE($T, x, lane));
 }
 
 // for T in i32 i64 f32 f64
 RF_BULKY void rf_add_run_v$T($T *run, v$T x, vbool mask, bool contended) {
-    if (RF_UNLIKELY(contended)) return rf_add_each_v$T_vi32(run, rf_ramp_vi32(0, 1), x, mask, 1);
+    if (RF_UNLIKELY(contended)) return rf_add_each_v$T_vi32(run, rf_ramp_vi32(0, 1), x, mask);
     rf_store_run_v$T(run, rf_add_v$T(rf_load_run_v$T(run, mask), x), mask);
 }
 
@@ -77,9 +78,12 @@ RF_BULKY void rf_add_sum_v$T($T *place, v$T x, vbool mask, bool contended) {
 }
 
 // for T in i32 i64 f32 f64; I in i32 i64
-RF_OUTLINE void rf_add_scattered_v$T_v$I($T *array, v$I index, v$T x, vbool mask, bool contended) {
-    if (RF_UNLIKELY(contended || !rf_all(mask)))
-        return rf_add_each_v$T_v$I(array, index, x, mask, contended);
+// Lanes outside the mask add zero to the first element, which is faster than skipping them.
+RF_BULKY void rf_add_scattered_v$T_v$I($T *array, v$I index, v$T x, vbool mask, bool contended) {
+    if (RF_UNLIKELY(contended)) return rf_add_each_v$T_v$I(array, index, x, mask);
+    index = rf_keep_v$I(mask, index), x = rf_keep_v$T(mask, x);
+    RF_THROUGH_MEMORY(index);
+    RF_THROUGH_MEMORY(x);
     _Pragma("GCC unroll 16") RF_EACH_LANE array[RF_LANE($I, index, lane)] += RF_LANE($T, x, lane);
 }
 

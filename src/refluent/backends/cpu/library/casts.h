@@ -49,8 +49,14 @@ RF_INLINE v$T rf_narrow_vf64_v$T(vf64 wide) {
 
 RF_INLINE vi32 rf_cast_vf32_vi32(vf32 x) {
     vbool high = x >= 0x1p31f;
+#if RF_AVX2
+    vi32 truncated;  // Out of range, it is the least integer.
+    __asm__("vcvttps2dq %1, %0" : "=x"(truncated) : "x"(x));
+    return truncated ^ high;
+#else
     x = rf_select_vf32((x > -0x1p31f) & ~high, x, rf_splat_vf32(-0x1p31f));
     return __builtin_convertvector(x, vi32) ^ high;
+#endif
 }
 
 RF_BULKY vi32 rf_cast_vf64_vi32(vf64 x) {

@@ -16,7 +16,10 @@ $body
     return RF_DONE;
 }
 
-RF_EXPORT int rf_run_block(const rf_worker *worker, i64 block_x, i64 block_y, i64 block_z) {
+// Runs `count` blocks that follow one another along the gangs' axis. They go line by line, all
+// together, so that memory is read in long runs which the processor can prefetch.
+RF_EXPORT int rf_run_blocks(const rf_worker *worker, const i64 first[3], i64 count) {
+    const i64 block_$outer = first[2], block_$middle = first[1], start = first[0];
     const rf_launch *launch = worker->launch;
     const i64 size_x = launch->block[0], size_y = launch->block[1], size_z = launch->block[2];
     const i64 grid_x = launch->grid[0], grid_y = launch->grid[1], grid_z = launch->grid[2];
@@ -26,6 +29,7 @@ $unpacking
         rf_frame *frame = (rf_frame *)worker->frames;
         for (i64 $outer = 0; $outer < size_$outer; $outer++)
         for (i64 $middle = 0; $middle < size_$middle; $middle++)
+        for (i64 block_$inner = start; block_$inner < start + count; block_$inner++)
         for (i64 $inner = 0; $inner < size_$inner; $inner += $width) {
             next = run_gang(
                 phase, worker, frame, worker->shared, rf_first_lanes(size_$inner - $inner),

@@ -52,6 +52,15 @@ RF_INLINE u32 rf_bits(vbool mask) {
 
 #define rf_all(mask) (rf_bits(mask) == RF_ALL_LANES)
 
+// Whether the condition holds in every lane of the mask.
+RF_INLINE bool rf_covers(vbool condition, vbool mask) {
+#if RF_AVX2
+    return __builtin_ia32_vtestcps256((vf32)condition, (vf32)mask);
+#else
+    return !rf_any(mask & ~condition);
+#endif
+}
+
 #define rf_first(mask) __builtin_ctz(rf_bits(mask))
 
 #define rf_last(mask) (31 - __builtin_clz(rf_bits(mask)))
@@ -71,7 +80,7 @@ RF_INLINE vi32 rf_pack(vi32 lower, vi32 upper) {
 
 // for T in bool i32 f32
 RF_INLINE v$T rf_select_v$T(vbool mask, v$T a, v$T b) {
-#if RF_AVX2
+#if RF_AVX2 && !__clang__
     return (v$T)__builtin_ia32_blendvps256((vf32)b, (vf32)a, (vf32)mask);
 #else
     return (v$T)((mask & (vi32)a) | (~mask & (vi32)b));
@@ -83,6 +92,26 @@ RF_INLINE v$T rf_select_v$T(vbool mask, v$T a, v$T b) {
     vi64 wide = rf_widen_mask(mask);
     return (v$T){(h$T)((wide.lower & (hi64)a.lower) | (~wide.lower & (hi64)b.lower)),
                  (h$T)((wide.upper & (hi64)a.upper) | (~wide.upper & (hi64)b.upper))};
+}
+
+// for T:X in i32:vpminsd f32:vminps
+RF_INLINE v$T rf_lesser_v$T(v$T a, v$T b) {
+#if RF_AVX2 && !__clang__
+    __asm__("$X %2, %1, %0" : "=x"(a) : "x"(a), "xm"(b));
+    return a;
+#else
+    return rf_select_v$T(a < b, a, b);
+#endif
+}
+
+// for T:X in i32:vpmaxsd f32:vmaxps
+RF_INLINE v$T rf_greater_v$T(v$T a, v$T b) {
+#if RF_AVX2 && !__clang__
+    __asm__("$X %2, %1, %0" : "=x"(a) : "x"(a), "xm"(b));
+    return a;
+#else
+    return rf_select_v$T(a > b, a, b);
+#endif
 }
 
 // for T in i32 f32
@@ -111,4 +140,13 @@ RF_INLINE $T rf_sum_v$T(v$T x) {
     $T sum = both[0];
     for (int lane = 1; lane < RF_LANES / 2; lane++) sum += both[lane];
     return sum;
+}
+
+// for T in i32 i64
+// Of the lanes in the mask, and 0.
+RF_OUTLINE $T rf_greatest_v$T(v$T x, vbool mask) {
+    $T greatest = 0;
+    RF_EACH_SET_LANE(rf_bits(mask))
+        if (RF_LANE($T, x, lane) > greatest) greatest = RF_LANE($T, x, lane);
+    return greatest;
 }

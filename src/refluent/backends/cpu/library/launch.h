@@ -27,9 +27,10 @@ typedef struct {
 enum { RF_FAULT = -1, RF_DONE = 0, RF_NO_PART = 1 << 30 };
 
 struct rf_launch {
-    int (*run_block)(const rf_worker *worker, i64 x, i64 y, i64 z);
+    int (*run_blocks)(const rf_worker *worker, const i64 first[3], i64 count);
     void (*print)(i64 number, const rf_word *values);
-    i64 argument_count, fault_words, exchange_bytes, frames_bytes, block[3];
+    i64 argument_count, fault_words, exchange_bytes, frames_bytes;
+    i64 blocks_at_once, axes[3] /* The fastest first. */, block[3];
     i64 grid[3], shared_bytes;
     i64 threads, parts, copied_arrays;
     const rf_copies *copies;

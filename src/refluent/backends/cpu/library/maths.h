@@ -17,14 +17,8 @@ RF_INLINE vf32 rf_scale_add(vf32 x, f32 factor, vf32 addend) {
     return rf_fma_vf32(x, rf_splat_vf32(factor), addend);
 }
 
-// The lesser, or NaN if `x` is.
-RF_INLINE vf32 rf_at_most(vf32 x, f32 limit) {
-#if RF_AVX2
-    return __builtin_ia32_minps256(rf_splat_vf32(limit), x);
-#else
-    return rf_select_vf32(x > limit, rf_splat_vf32(limit), x);
-#endif
-}
+// NaN stays NaN.
+RF_INLINE vf32 rf_at_most(vf32 x, f32 limit) { return rf_lesser_vf32(rf_splat_vf32(limit), x); }
 
 // Rounds `x * factor` by adding a number so large that no fraction survives. The sum's low bits
 // then hold the integer.

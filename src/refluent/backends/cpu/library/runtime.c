@@ -68,10 +68,11 @@ static void report(rf_progress *progress, i64 part, const i64 *fault) {
     __atomic_clear(&progress->locked, __ATOMIC_RELEASE);
 }
 
+static i64 least(i64 a, i64 b) { return a < b ? a : b; }
+
 // Where share `index` starts when `total` is cut into `count` of them.
 static i64 share_start(i64 total, i64 count, i64 index) {
-    i64 left_over = total % count;
-    return total / count * index + (index < left_over ? index : left_over);
+    return total / count * index + least(index, total % count);
 }
 
 static void run_part(rf_progress *progress, rf_worker *worker, i64 part) {
@@ -84,14 +85,17 @@ static void run_part(rf_progress *progress, rf_worker *worker, i64 part) {
         if (part) worker->arguments[c->argument].address = c->first + (part - 1) * c->bytes_apart;
         worker->contended[c->argument] = 0;
     }
-    const i64 *grid = launch->grid, blocks = grid[0] * grid[1] * grid[2];
+    const i64 *axes = launch->axes, *grid = launch->grid, blocks = grid[0] * grid[1] * grid[2];
+    const i64 columns = grid[axes[0]], rows = grid[axes[1]];
     i64 block = share_start(blocks, launch->parts, part);
     i64 end = share_start(blocks, launch->parts, part + 1);
-    i64 x = block % grid[0], y = block / grid[0] % grid[1], z = block / grid[0] / grid[1];
-    for (; block < end && part < __atomic_load_n(&progress->failed_part, __ATOMIC_RELAXED); block++) {
-        if (launch->run_block(worker, x, y, z) == RF_FAULT) return report(progress, part, worker->fault);
-        if (++x == grid[0]) x = 0, y++;
-        if (y == grid[1]) y = 0, z++;
+    i64 at[] = {block % columns, block / columns % rows, block / columns / rows};
+    while (block < end && part < __atomic_load_n(&progress->failed_part, __ATOMIC_RELAXED)) {
+        i64 count = least(least(end - block, columns - at[0]), launch->blocks_at_once);
+        if (launch->run_blocks(worker, at, count) == RF_FAULT) return report(progress, part, worker->fault);
+        block += count, at[0] += count;
+        if (at[0] == columns) at[0] = 0, at[1]++;
+        if (at[1] == rows) at[1] = 0, at[2]++;
     }
 }
 

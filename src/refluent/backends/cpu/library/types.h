@@ -10,6 +10,9 @@
 #define RF_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 #define RF_VECTOR(T, count) T __attribute__((vector_size(sizeof(T) * (count))))
 #define RF_LANE(T, vector, lane) ((T *)&(vector))[lane]
+#define RF_PREFETCH_NEXT(address) __builtin_prefetch((const char *)(address) + 64)
+// Reloading a vector's lanes takes fewer instructions than extracting them from its register.
+#define RF_THROUGH_MEMORY(vector) __asm__("" : "+m"(vector))
 #define RF_EACH_LANE for (int lane = 0; lane < RF_LANES; lane++)
 #define RF_EACH_SET_LANE(bits) \
     for (u32 left = (bits), lane; left && (lane = __builtin_ctz(left), 1); left &= left - 1)
