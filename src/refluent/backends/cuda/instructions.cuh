@@ -22,12 +22,7 @@ RF_INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_sha
 // out addresses again in every round of a loop. All lanes must call it together.
 RF_INLINE u32 pinned(u32 number) { return __shfl_sync(~0u, number, threadIdx.x); }
 
-// The same word or pointer, about which the compiler may assume nothing from here on.
-RF_INLINE u32 afresh(u32 word) {
-  asm volatile("" : "+r"(word));
-  return word;
-}
-
+// The same pointer, which the compiler must not work out in any other way.
 RF_INLINE char* afresh(char* global) {
   u64 address = __cvta_generic_to_global(global);
   asm("" : "+l"(address));

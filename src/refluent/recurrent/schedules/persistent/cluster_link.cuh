@@ -1,7 +1,8 @@
 // The blocks of a cluster store straight into each other's shared memory.
 //
-// A slab has two inboxes, used in alternate turns. A turn's data can arrive in full only after all
-// warps of the team have read that of the turn before, so nothing is overwritten too soon.
+// A turn's data can arrive in full only after all warps of the team have read that of the turn
+// before. So nothing is overwritten too soon if no two turns in a row use the same bytes or barrier.
+// The turns of a step have their own parts of an inbox. If there is only one, two inboxes alternate.
 
 struct Link {
   static constexpr int COPIES = BLOCKS;  // How often what is common to all blocks must be sent.
@@ -39,6 +40,6 @@ struct Link {
   static RF_INLINE int place(Turn turn) { return 2 * turn.slab + turn.number % 2; }
   static RF_INLINE u64* barriers() { return (u64*)(shared_memory() + BARRIERS_AT); }
   static RF_INLINE char* inbox(Turn turn) {
-    return shared_memory() + INBOXES_AT + place(turn) * (COMMON_BYTES + OWN_BYTES);
+    return shared_memory() + INBOXES_AT + (LAST_PHASE == 1 ? place(turn) : turn.slab) * (COMMON_BYTES + OWN_BYTES);
   }
 };

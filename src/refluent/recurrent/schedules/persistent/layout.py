@@ -5,7 +5,7 @@ The `.cuh` files say what the regions and strides here are for.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -18,8 +18,9 @@ TILE_ROWS = 8  # The columns of a tensor core's right factor.
 BAND, CHUNK_BYTES, PIECE_BYTES = 32, 64, 16
 FRAGMENT_REGISTERS = 4
 FRAGMENT_BYTES = 4 * FRAGMENT_REGISTERS * THREADS
+STEPS_AHEAD = 4  # How early sequences are asked into the L2 cache.
 COUNTER_BYTES = 128  # A cache line each.
-ZEROS_AT, BARRIERS_AT = 0, PIECE_BYTES
+ZEROS_AT, BARRIERS_AT, BARRIER_BYTES = 0, PIECE_BYTES, 8
 
 _REGISTERS = 255
 _OVERHEAD_REGISTERS = 28  # Counters, and the temporaries of maps.
@@ -94,7 +95,7 @@ def share_dtype(dtype, team):
 
 @dataclass
 class Exchange:
-    """The sizes of what one phase sends to each block, without padding and with it."""
+    """How much each block receives from one phase, and where that ends in the parts of an inbox."""
 
     received_bytes: int = 0
     common_bytes: int = 0
@@ -119,8 +120,12 @@ class Layout:
 
     def _place_mail(self) -> None:
         """An inbox holds what all blocks get, and then what is for this block alone."""
-        self.exchanges = [Exchange() for _ in self.phases[:-1]]
-        for phase, exchange in zip(self.phases, self.exchanges, strict=False):
+        self.exchanges: list[Exchange] = []
+        for phase in self.phases[:-1]:
+            exchange = Exchange()
+            if self.team.is_cluster and self.exchanges:  # There, each has a place of its own.
+                exchange = replace(self.exchanges[-1], received_bytes=0)
+            self.exchanges.append(exchange)
             for operation in phase.sent:
                 if isinstance(operation, Reduce):
                     size = 4 * self.team.slab_rows * self.team.blocks
@@ -174,12 +179,12 @@ class Layout:
 
     def _place_in_shared_memory(self) -> None:
         team, products = self.team, self.products.values()
-        inboxes = 2 * team.slabs if team.is_cluster else 1
+        inboxes = team.slabs * (1 if len(self.exchanges) > 1 else 2) if team.is_cluster else 1
         self.outbox_stride = max((product.outbox_bytes for product in products), default=0)
         self.scratch_bytes = _aligned(
             max((product.scratch_bytes for product in products), default=0)
         )
-        self.inboxes_at = _aligned(BARRIERS_AT + 8 * inboxes)
+        self.inboxes_at = _aligned(BARRIERS_AT + 2 * team.slabs * BARRIER_BYTES)
         self.outbox_at = self.inboxes_at + inboxes * (self.common_bytes + self.own_bytes)
         self.scratch_at = self.outbox_at + team.slab_rows * self.outbox_stride
         self.shared_bytes = self.scratch_at + 2 * self.scratch_bytes

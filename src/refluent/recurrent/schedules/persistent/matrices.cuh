@@ -21,15 +21,16 @@ template <class Shape> struct Place {
   RF_INLINE int first_row() const { return lane % 4 * 2; }
 };
 
-// A float32 as the sum of two TF32s, which keeps 22 of its 24 bits.
+// A float32 as the sum of two TF32s, which keeps 22 of its 24 bits. Tensor cores ignore the bits
+// that `mask` clears. Rounding one factor's high half makes the product of the low halves, which is
+// left out, as often negative as positive.
 template <int Count> struct Halves {
   Words<Count> high, low;
 
-  RF_INLINE Halves(Words<Count> words) {
+  RF_INLINE Halves(Words<Count> words, u32 mask, bool rounds) {
     UNROLLED for (int n = 0; n < Count; ++n) {
-      const u32 word = afresh(words.at[n]);  // There are no registers to keep the weights' halves in.
-      high.at[n] = (word + 0x1000) & 0xffffe000;
-      low.at[n] = rf_bitcast<u32>(rf_bitcast<float>(word) - rf_bitcast<float>(high.at[n]));
+      high.at[n] = words.at[n] + (rounds ? 0x1000 : 0);
+      low.at[n] = rf_bitcast<u32>(rf_bitcast<float>(words.at[n]) - rf_bitcast<float>(high.at[n] & mask));
     }
   }
 };
@@ -50,6 +51,8 @@ template <class Shape> struct Matrix {
   // Multiplies ROWS rows of operands, OPERAND_STRIDE bytes apart in shared memory. Each result goes
   // to `deliver(band, rows after the first, sums)`, as four outputs' sums over a warp's inputs.
   template <class Deliver> RF_INLINE void multiply(const char* operands, Deliver deliver) const {
+    // If the assembler knew this constant, it would split the weights once and spill the halves.
+    const u32 mask = Shape::SPLITS ? 0xffffe000 | *(volatile u32*)(shared_memory() + ZEROS_AT) : 0;
     const Place<Shape> place(threadIdx.x);
     if (Shape::OUTPUT_WARPS * Shape::INPUT_WARPS * 32 < THREADS && place.input_warp >= Shape::INPUT_WARPS) return;
     UNROLLED for (int band = 0; band < Shape::BANDS; ++band) {
@@ -57,7 +60,7 @@ template <class Shape> struct Matrix {
       if (!is_whole && place.band_start(band) >= Shape::OUTPUTS) break;
       Sums sums[TILES][2] = {};
       UNROLLED for (int chunk = 0; chunk < Shape::CHUNKS; ++chunk) {
-        add_chunk(sums, operands, place, band, chunk);
+        add_chunk(sums, operands, band, chunk, mask);
       }
       if (!is_whole && place.first_output(band) >= Shape::OUTPUTS) continue;
       UNROLLED for (int tile = 0; tile < TILES; ++tile) {
@@ -96,12 +99,13 @@ template <class Shape> struct Matrix {
     }
   };
 
-  template <int Count> static RF_INLINE auto factor(Words<Count> words) {
-    if constexpr (Shape::SPLITS) return Halves<Count>(words);
+  template <int Count> static RF_INLINE auto factor(Words<Count> words, u32 mask, bool rounds = false) {
+    if constexpr (Shape::SPLITS) return Halves<Count>(words, mask, rounds);
     else return words;
   }
 
-  RF_INLINE void add_chunk(Sums (&sums)[TILES][2], const char* operands, Place<Shape> place, int band, int chunk) const {
+  RF_INLINE void add_chunk(Sums (&sums)[TILES][2], const char* operands, int band, int chunk, u32 mask) const {
+    const Place<Shape> place(threadIdx.x);
     constexpr int PIECES = Shape::INPUTS * sizeof(Factor) / PIECE_BYTES;
     const int piece = place.first_piece(chunk) + place.lane / 8;
     const bool is_whole = ((Shape::INPUT_WARPS - 1) * Shape::CHUNKS + chunk + 1) * CHUNK_PIECES <= PIECES;
@@ -112,9 +116,9 @@ template <class Shape> struct Matrix {
     }
     UNROLLED for (int half = 0; half < 2; ++half) {
       const int n = (band * Shape::CHUNKS + chunk) * 4 + half * 2;
-      const auto upper = factor(fragment(n)), lower = factor(fragment(n + 1));
+      const auto upper = factor(fragment(n), mask), lower = factor(fragment(n + 1), mask);
       UNROLLED for (int tile = 0; tile < TILES; ++tile) {
-        const auto right = factor(Words<2>{loaded[tile].at[2 * half], loaded[tile].at[2 * half + 1]});
+        const auto right = factor(Words<2>{loaded[tile].at[2 * half], loaded[tile].at[2 * half + 1]}, mask, true);
         sums[tile][0].add(half, upper, right);
         sums[tile][1].add(half, lower, right);
       }

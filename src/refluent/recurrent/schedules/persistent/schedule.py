@@ -9,10 +9,9 @@ import torch
 
 from refluent.backends import device_for
 from refluent.backends.cuda import CudaDevice, SourceKernel
-from refluent.recurrent import program as steps
-from refluent.recurrent.program import StepProgram
+from refluent.recurrent.program import PerFeature, PerRow, StepProgram, Weight
 from refluent.recurrent.schedules.persistent.choice import Chip, cycles, fitting_layouts
-from refluent.recurrent.schedules.persistent.layout import THREADS, Layout, ceil_div
+from refluent.recurrent.schedules.persistent.layout import STEPS_AHEAD, THREADS, Layout, ceil_div
 from refluent.recurrent.schedules.persistent.source import (
     PACK_KERNEL,
     RUN_KERNEL,
@@ -21,7 +20,7 @@ from refluent.recurrent.schedules.persistent.source import (
 )
 
 _FIRST_CAPABILITY = (8, 0)
-_MOST_TENSORS = 120  # A launch takes 4 KB of arguments.
+_MOST_TENSORS = 100  # A launch takes 4 KB of arguments.
 _BLOCK = (THREADS, 1, 1)
 
 
@@ -80,7 +79,7 @@ class LoadedLayout:
         self._device = torch.device("cuda", gpu.index)
         compiled = gpu.target.compile_source(write_source(layout))
         parameters = "Q" + "".join(
-            "Qqqq" if isinstance(kind, steps.Weight) else "Qqq" for kind in layout.program.tensors
+            "Qqqq" if isinstance(kind, Weight) else "Qqqqq" for kind in layout.program.tensors
         )
         self._pack = SourceKernel(gpu, compiled, PACK_KERNEL, parameters).launcher()
         self._run = SourceKernel(gpu, compiled, RUN_KERNEL, parameters + "iii").launcher(
@@ -92,7 +91,7 @@ class LoadedLayout:
     def __call__(self, tensors: Sequence[torch.Tensor], steps: int, batch: int) -> None:
         layout, team = self._layout, self._layout.team
         workspace = torch.empty(layout.workspace_bytes, dtype=torch.uint8, device=self._device)
-        arguments = [workspace.data_ptr(), *tensor_arguments(layout.program, tensors)]
+        arguments = [workspace.data_ptr(), *tensor_arguments(layout, tensors, steps)]
         # Clusters wait their turn, but all blocks of a cooperative launch must run at once.
         rows_per_launch = batch if team.is_cluster else team.rows * team.count
         for first in range(0, batch, rows_per_launch):
@@ -102,17 +101,21 @@ class LoadedLayout:
             self._run(grid, _BLOCK, layout.shared_bytes, (*arguments, steps, first, end))
 
 
-def tensor_arguments(program: StepProgram, tensors: Sequence[torch.Tensor]) -> list[int]:
+def tensor_arguments(layout: Layout, tensors: Sequence[torch.Tensor], steps: int) -> list[int]:
     """The fields of the kernels' `Tensors`."""
+    slab_rows = layout.team.slab_rows
+    last_slab = layout.team.rows - slab_rows
     arguments: list[int] = []
-    for kind, tensor in zip(program.tensors, tensors, strict=True):
-        address, strides, size = tensor.data_ptr(), tensor.stride(), kind.dtype.itemsize
-        if isinstance(kind, steps.Sequence):
-            arguments += address, strides[0] * size, strides[1] * size
-        elif isinstance(kind, steps.Weight):
-            arguments += address, *strides
-        else:
-            arguments += address, 0, strides[0] * size if isinstance(kind, steps.PerRow) else 0
+    for kind, tensor in zip(layout.program.tensors, tensors, strict=True):
+        start, strides, size = tensor.data_ptr(), tensor.stride(), kind.dtype.itemsize
+        if isinstance(kind, Weight):
+            arguments += start, *strides
+            continue
+        row = 0 if isinstance(kind, PerFeature) else strides[-2] * size
+        step = 0 if isinstance(kind, PerFeature | PerRow) else strides[0] * size
+        if layout.program.reverse:
+            start, step = start + (steps - 1) * step, -step
+        arguments += start, row, slab_rows * row, step - last_slab * row, STEPS_AHEAD * step
     return arguments
 
 

@@ -25,6 +25,7 @@ from refluent.recurrent.program import (
 from refluent.recurrent.schedules.persistent.layout import (
     BARRIERS_AT,
     COUNTER_BYTES,
+    STEPS_AHEAD,
     THREADS,
     ZEROS_AT,
     Layout,
@@ -83,7 +84,7 @@ class _Writer:
             blocks=team.blocks,
             tiles=team.tiles,
             slabs=team.slabs,
-            reverse=self.program.reverse,
+            steps_ahead=STEPS_AHEAD,
             last_phase=len(layout.phases) - 1,
             zeros_at=ZEROS_AT,
             barriers_at=BARRIERS_AT,

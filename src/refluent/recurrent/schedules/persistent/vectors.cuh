@@ -6,7 +6,6 @@
 #define UNROLLED _Pragma("unroll")
 
 constexpr int ROWS = 8 * TILES, LANES = THREADS / ROWS;
-constexpr int STEPS_AHEAD = 4;  // Enough to cover the latency of device memory.
 
 RF_INLINE int own_team() { return blockIdx.x / BLOCKS; }
 RF_INLINE int own_block() { return blockIdx.x % BLOCKS; }
@@ -40,10 +39,11 @@ template <class T, int Width> RF_INLINE void widen(Vector<Width>& vector, const 
   EACH(n, Width) vector[n] = rf_widen(rf_bitcast<T>(Bits<T>(bits[n])));
 }
 
-// Strides count bytes, and are 0 along the axes that a tensor lacks.
+// Where a tensor's first step lies, and distances in bytes, which are 0 along the axes that it
+// lacks. The host works them out, because a kernel's parameters take no registers.
 template <class T> struct Tensor {
-  char* data;
-  i64 time_stride, row_stride;
+  char* start;
+  i64 to_next_row, to_next_slab, from_last_slab_to_next_step, to_step_ahead;
 };
 
 // The steps and rows of one launch.
@@ -55,16 +55,14 @@ struct Extent {
 
 // A thread's way through the segments of one width in a tensor: slab by slab, and then step by step.
 template <class T, int Width> struct Cursor : Slice<Width> {
-  RF_INLINE void open(Tensor<T> tensor, Extent extent) {
-    const int time = REVERSE ? extent.steps - 1 : 0, feature = Width == 1 ? 0 : this->feature(0);
-    place = tensor.data + time * tensor.time_stride + extent.row() * tensor.row_stride + feature * sizeof(T);
-    step_stride = REVERSE ? -tensor.time_stride : tensor.time_stride;
-    slab_stride = ROWS * tensor.row_stride;
+  RF_INLINE void open(Tensor<T> opened, Extent extent) {
+    tensor = opened;
+    place = tensor.start + extent.row() * tensor.to_next_row + (Width == 1 ? 0 : this->feature(0)) * sizeof(T);
     rows_left = extent.end_row - extent.row();
   }
 
   RF_INLINE void advance(int slab) {
-    place = afresh(place + (slab + 1 < SLABS ? slab_stride : step_stride - (SLABS - 1) * slab_stride));
+    place = afresh(place + (slab + 1 < SLABS ? tensor.to_next_slab : tensor.from_last_slab_to_next_step));
   }
 
   // Starts to read, if there are `steps_left`. Nothing waits for it before `widen`.
@@ -72,7 +70,7 @@ template <class T, int Width> struct Cursor : Slice<Width> {
     EACH(n, Width) {
       const bool exists = slab * ROWS < rows_left && (Width == 1 || this->has_feature(n));
       bits[n] = load_early((const T*)place + offset + n * LANES, exists && steps_left > 0);
-      const T* later = (const T*)afresh(place + STEPS_AHEAD * step_stride) + offset + n * LANES;
+      const T* later = (const T*)afresh(place + tensor.to_step_ahead) + offset + n * LANES;
       prefetch(later, exists && steps_left > STEPS_AHEAD);
     }
   }
@@ -90,8 +88,8 @@ template <class T, int Width> struct Cursor : Slice<Width> {
   }
 
  private:
+  Tensor<T> tensor;
   char* place;
-  i64 step_stride, slab_stride;
   int rows_left;
 };
 
