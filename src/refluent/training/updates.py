@@ -90,6 +90,7 @@ class Updater:
 
     def _forward_and_backward(self, share: Share) -> Tensor:
         if share.arguments is None:
+            # The scaler must see a loss before it can unscale the other processes' gradients.
             return self.scaler.scale(torch.zeros((), device=self._device))
         autocast: Any = contextlib.nullcontext()
         if self._precision is not None:
