@@ -5,7 +5,7 @@
 
 | Part | Device | What it compares |
 |---|---|---|
-| headline | GPU | `rf.Recurrence` over an LSTM and a peephole cell with cuDNN's LSTM, and their errors |
+| headline | GPU | an LSTM cell and a peephole cell with cuDNN's LSTM, in time and error |
 | stock | GPU | `rf.LSTM` and `rf.GRU` with cuDNN, as CUDA graphs and called plainly |
 | custom | GPU | users' cells with the same cell compiled, as CUDA graphs |
 | cpu | CPU | `rf.LSTM`, `rf.GRU` and a user's cell with `torch.nn` and the Python loop |

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from refluent.recurrent import choice, nests, precision
+from refluent.recurrent import choice, modes, nests, precision
 from refluent.recurrent.cell import Cell
 from refluent.recurrent.errors import Unfusable
 from refluent.recurrent.passes import Passes
@@ -58,10 +58,9 @@ class Lookup:
         self._batch = sequences.inputs[0].shape[1]
         self.fingerprint = Fingerprint(cell.function, cell.output, cell.returns_output)
         self._signature = signature_of(sequences, is_stock)
-        kind = self._signature.device.type
-        casts = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        modes = torch.is_grad_enabled(), casts, torch.get_default_dtype()
-        self._key = self.fingerprint.key, self._signature, modes
+        casts = modes.autocast_dtype(self._signature.device)
+        settings = torch.is_grad_enabled(), casts, torch.get_default_dtype()
+        self._key = self.fingerprint.key, self._signature, settings
         try:
             self._entry = _entries.get(self._key)
         except TypeError:
@@ -142,7 +141,7 @@ def signature_of(sequences: Sequences, is_stock: bool) -> Signature:
 
 def _state_form(tensor: Tensor, batch: int, device: torch.device) -> Form:
     if tensor.device != device:
-        raise Unfusable(f"its state is on {tensor.device} and its input on {device}")
+        raise CellFailed(f"its state is on {tensor.device} and its input on {device}")
     if tensor.shape[:1] == (batch,):
         return Form(tensor.shape[1:], tensor.dtype)
     return Form(tensor.shape, tensor.dtype, batched=False)

@@ -6,10 +6,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from refluent.recurrent.errors import RecurrenceError
 from refluent.recurrent.nests import tensors_of
+from refluent.recurrent.tracing import plain_forms
+
+_CELLS: dict[str, Any] = {
+    "RNN_TANH": torch.rnn_tanh_cell,
+    "RNN_RELU": torch.rnn_relu_cell,
+    "GRU": torch.gru_cell,
+    "LSTM": torch.lstm_cell,
+}
 
 
 @dataclass
@@ -43,3 +53,21 @@ def first_tensor(state: Any) -> Tensor:
             f"The cell must return its new state, a tensor or a nest of them, but gave {state!r}."
         )
     return tensors[0]
+
+
+@dataclass
+class StockCell:
+    """One direction of one layer. `weights` are in the order of `torch.nn.LSTM.all_weights`."""
+
+    mode: str
+    weights: list[Tensor]
+
+    def __call__(self, x: Tensor, state: Any) -> Any:
+        gates, outputs = self.weights[1].shape
+        if state is None:
+            state = x.new_zeros(x.shape[0], outputs)
+            state = (state, x.new_zeros(x.shape[0], gates // 4)) if self.mode == "LSTM" else state
+        if len(self.weights) % 2 == 0:
+            return _CELLS[self.mode](x, state, *self.weights)
+        h, c = plain_forms.lstm_cell(x, state, *self.weights[:-1])
+        return F.linear(h, self.weights[-1]), c

@@ -48,7 +48,7 @@ class Options:
 
 
 class Engine:
-    """Runs the calls of one layer. It remembers only what it has warned of, and how often it missed."""
+    """Runs one layer's calls. It keeps only what it has warned of, and how often it has missed."""
 
     def __init__(self) -> None:
         self._warned: set[str] = set()
@@ -66,20 +66,16 @@ class Engine:
             call = FusedCall(scheduled.plan, roots, sequences)
             passes = scheduled.passes(call.wanted, options.schedule)
         except Unfusable as unfusable:
-            reason, position = _sentence(unfusable), unfusable.position
-            cell_failed = isinstance(unfusable, CellFailed)
+            refusal = unfusable.with_traceback(None)
         else:
             return call.finish(passes)
         if options.insists:
-            if cell_failed:
-                _raise_any_mistake(cell, sequences)
-            remedy = "Rewrite that, or drop strict=True and schedule= to run it as the Python loop."
-            raise FusionError(reason, position, remedy)
+            _raise_any_mistake(refusal, cell, sequences)
+            fall_back(refusal, insists=True)
         results = run_loop(cell, sequences)
-        if reason not in self._warned:
-            self._warned.add(reason)
-            remedy = 'It runs as the Python loop. schedule="loop" asks for that, with no warning.'
-            warnings.warn(describe(reason, position, remedy), FusionWarning, stacklevel=5)
+        if refusal.reason not in self._warned:
+            self._warned.add(refusal.reason)
+            fall_back(refusal, insists=False)
         return results
 
     def _scheduled(self, lookup: Lookup, options: Options) -> Scheduled:
@@ -99,16 +95,26 @@ def explain(cell: Cell, sequences: Sequences, options: Options) -> Explanation:
         scheduled = Lookup(cell, sequences, options.is_stock).scheduled()
         passes = scheduled.usual_passes(options.schedule)
     except Unfusable as unfusable:
-        if isinstance(unfusable, CellFailed):
-            _raise_any_mistake(cell, sequences)
+        _raise_any_mistake(unfusable, cell, sequences)
         return Explanation(False, "loop", describe(_sentence(unfusable), unfusable.position))
     return Explanation(True, passes.schedule_name, passes.reason)
 
 
-def _raise_any_mistake(cell: Cell, sequences: Sequences) -> None:
+def fall_back(unfusable: Unfusable, insists: bool) -> None:
+    """Warns that a cell runs as the loop, or raises if the user `insists` that it be fused."""
+    reason, position = _sentence(unfusable), unfusable.position
+    if insists:
+        remedy = "Rewrite that, or drop strict=True and schedule= to run it as the Python loop."
+        raise FusionError(reason, position, remedy) from None
+    remedy = 'It runs as the Python loop. schedule="loop" asks for that, with no warning.'
+    warnings.warn(describe(reason, position, remedy), FusionWarning, stacklevel=6)
+
+
+def _raise_any_mistake(unfusable: Unfusable, cell: Cell, sequences: Sequences) -> None:
     """A cell that fails in tracing has most often been given the wrong arguments."""
-    with torch.no_grad():
-        checked_step(cell, sequences.first_step(), sequences.state)
+    if isinstance(unfusable, CellFailed):
+        with torch.no_grad():
+            checked_step(cell, sequences.first_step(), sequences.state)
 
 
 def _sentence(unfusable: Unfusable) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +13,7 @@ from refluent import _torch_private as private
 from refluent.recurrent import nests
 from refluent.recurrent.diagnosis import describe_shapes
 from refluent.recurrent.errors import RecurrenceError
+from refluent.recurrent.modes import without_autocast
 from refluent.recurrent.passes import Passes
 from refluent.recurrent.planning.interpreter import interpret
 from refluent.recurrent.planning.outside import Values, draw
@@ -70,13 +70,13 @@ class FusedCall:
         self._plan, self._live = plan, sequences.live
         self._given = roots | {x: draw(x, steps, batch, plan.signature.device) for x in plan.noise}
         self._values = Values(self._given, steps, batch)
-        with _without_autocast(plan.signature.device):
+        with without_autocast(plan.signature.device):
             self._inputs = [feed(self._values) for feed in plan.feeds]
         self.wanted = tuple([torch.is_grad_enabled() and x.requires_grad for x in self._inputs])
 
     def finish(self, passes: Passes) -> tuple[Any, Any]:
         plan, values = self._plan, self._values
-        with _without_autocast(plan.signature.device):
+        with without_autocast(plan.signature.device):
             if any(self.wanted):
                 run = _Run(plan, passes, values.steps, values.batch, list(self._given))
                 results = _Loop.apply(run, list(self._given.values()), *self._inputs)
@@ -86,13 +86,6 @@ class FusedCall:
         if plan.starts_from_parameters and (live := self._live) is not None:
             state = nests.map_tensors(lambda tensor: where_rows(live[0], tensor, 0), state)
         return ys, state
-
-
-def _without_autocast(device: torch.device) -> Any:
-    """The casts that autocast would make are part of the plan."""
-    if torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return contextlib.nullcontext()
 
 
 class _Loop(torch.autograd.Function):
@@ -110,7 +103,7 @@ class _Loop(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         run, tensors = ctx.run, ctx.saved_tensors
         roots, saved = tensors[: len(run.roots)], tensors[len(run.roots) :]
-        with _without_autocast(run.plan.signature.device):
+        with without_autocast(run.plan.signature.device):
             if needs_plain_backward(cotangents):
                 return None, None, *_differentiable_gradients(run, roots, cotangents)
             return None, None, *run.passes.backward(cotangents, saved, run.steps, run.batch)

@@ -71,6 +71,11 @@ class Recurrence(nn.Module):
         self.strict = strict
         self.schedule = schedule
         self._engine = Engine()
+        compiled.LAYERS[id(self)] = self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        compiled.LAYERS[id(self)] = self
 
     def forward(
         self,
@@ -107,8 +112,10 @@ class Recurrence(nn.Module):
                 return torch.stack([y], time_axis), state
             return nests.map_tensors(lambda part: torch.stack([part], time_axis), y), state
         arguments = self._arguments(cell, xs, state, lengths, resets, reset_state)
-        run = compiled.run if torch.compiler.is_compiling() else self._engine.run
-        ys, state = run(cell, arguments.sequences, self._options())
+        if torch.compiler.is_compiling():
+            ys, state = compiled.run(cell, arguments.sequences, self._options(), self)
+        else:
+            ys, state = self._engine.run(cell, arguments.sequences, self._options())
         return arguments.given_outputs(ys), arguments.given_state(state)
 
     def explain(

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -26,3 +29,16 @@ def can_read_values(tensor: Tensor) -> bool:
     if torch.compiler.is_compiling():
         return False
     return not (tensor.is_meta or observer() or is_capturing(tensor.device))
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """What autocast casts products to on a device, if it is on."""
+    if device.type == "meta" or not torch.is_autocast_enabled(device.type):
+        return None
+    return torch.get_autocast_dtype(device.type)
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    if autocast_dtype(device) is None:
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, enabled=False)

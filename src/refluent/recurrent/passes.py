@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,46 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from refluent.recurrent.planning.assembly import assemble
+from refluent.recurrent.launch import Launch
 from refluent.recurrent.planning.graph import Varies
 from refluent.recurrent.planning.outside import selector
 from refluent.recurrent.planning.plan import Plan, with_adjacent_features
 from refluent.recurrent.planning.reverse import Derivative, differentiate
-from refluent.recurrent.planning.vectors import Port, Step
-from refluent.recurrent.schedules.base import Runner, Schedule
+from refluent.recurrent.planning.vectors import Port
+from refluent.recurrent.schedules.base import Schedule
 from refluent.recurrent.schedules.stepwise.tf32 import tf32_products
-
-
-class Launch:
-    """A step's `program`, which allocates its outputs and runs once a `schedule` has been set."""
-
-    schedule: Schedule
-
-    def __init__(self, step: Step, allow_tf32: bool, device: torch.device) -> None:
-        self.program = assemble(step, allow_tf32)
-        self._device = device
-        self._weights = [n for n, port in enumerate(step.inputs) if port.role == "weight"]
-        self._outputs = [(port.role == "write", port.width, port.dtype) for port in step.outputs]
-
-    @functools.cached_property
-    def _runner(self) -> Runner:
-        return self.schedule.prepare(self.program, self._device)
-
-    def allocate(self, steps: int, batch: int) -> list[Tensor]:
-        return [
-            torch.empty(
-                (steps, batch, n) if each_step else (batch, n), dtype=dtype, device=self._device
-            )
-            for each_step, n, dtype in self._outputs
-        ]
-
-    def __call__(self, inputs: Sequence[Tensor], steps: int, batch: int) -> list[Tensor]:
-        tensors, outputs = list(inputs), self.allocate(steps, batch)
-        for index in self._weights:
-            if tensors[index].ndim == 2:
-                tensors[index] = tensors[index].unsqueeze(0)
-        self._runner(tensors + outputs, steps, batch)
-        return outputs
 
 
 class Passes:

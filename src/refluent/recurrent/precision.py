@@ -23,7 +23,7 @@ def stock_layers_allow_tf32() -> bool:
 
 
 def linear_with_tf32(allowed: bool) -> Callable[[Tensor, Tensor], Tensor]:
-    """`F.linear`, with TF32 allowed or not in both passes, whatever the switch for products says."""
+    """`F.linear`, with TF32 allowed or not in both passes, whatever PyTorch's switch says."""
     return lambda x, weight: _Linear.apply(x.contiguous(), weight, allowed)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -11,41 +11,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import PackedSequence
 
-from refluent.recurrent import choice, compiled, nests
+from refluent.recurrent import choice, compiled, modes, nests
 from refluent.recurrent.arguments import Arguments
-from refluent.recurrent.cell import Cell
+from refluent.recurrent.cell import Cell, StockCell
 from refluent.recurrent.diagnosis import describe_shapes
 from refluent.recurrent.engine import Engine, Explanation, Options, explain
 from refluent.recurrent.errors import FusionError, RecurrenceError
 from refluent.recurrent.schedules import vendor
 from refluent.recurrent.schedules.loop import run_loop
 from refluent.recurrent.sequences import Sequences
-from refluent.recurrent.tracing import plain_forms
-
-_CELLS: dict[str, Any] = {
-    "RNN_TANH": torch.rnn_tanh_cell,
-    "RNN_RELU": torch.rnn_relu_cell,
-    "GRU": torch.gru_cell,
-    "LSTM": torch.lstm_cell,
-}
-
-
-@dataclass
-class StockCell:
-    """One direction of one layer. `weights` are in the order of `torch.nn.LSTM.all_weights`."""
-
-    mode: str
-    weights: list[Tensor]
-
-    def __call__(self, x: Tensor, state: Any) -> Any:
-        gates, outputs = self.weights[1].shape
-        if state is None:
-            state = x.new_zeros(x.shape[0], outputs)
-            state = (state, x.new_zeros(x.shape[0], gates // 4)) if self.mode == "LSTM" else state
-        if len(self.weights) % 2 == 0:
-            return _CELLS[self.mode](x, state, *self.weights)
-        h, c = plain_forms.lstm_cell(x, state, *self.weights[:-1])
-        return F.linear(h, self.weights[-1]), c
 
 
 class StockLayer(nn.RNNBase):
@@ -69,17 +43,14 @@ class StockLayer(nn.RNNBase):
         """As `torch.nn`'s, with the masks of `Recurrence`. `reset_state` is shaped like `hx`."""
         arguments, weights = self._arguments(input, hx, lengths, resets, reset_state)
         sequences = arguments.sequences
-        if torch.is_autocast_enabled(sequences.inputs[0].device.type):
-            with torch.autocast(sequences.inputs[0].device.type, enabled=False):
-                ys, state = self._run(sequences, weights)
-        else:
+        with modes.without_autocast(sequences.inputs[0].device):
             ys, state = self._run(sequences, weights)
         return arguments.given_outputs(ys), arguments.given_state(state, axis=1)
 
     def explain(self, input: Tensor | PackedSequence, hx: Any = None, **masks: Any) -> Explanation:
         """How the first layer of that call would run: `.fused`, `.schedule` and `.reason`."""
         arguments, weights = self._arguments(input, hx, **masks)
-        with torch.autocast(arguments.sequences.inputs[0].device.type, enabled=False):
+        with modes.without_autocast(arguments.sequences.inputs[0].device):
             if reason := self._why_vendor(arguments.sequences, weights):
                 return Explanation(True, "vendor", reason)
             return explain(*self._direction(arguments.sequences, weights, 0), self._options())
@@ -138,7 +109,7 @@ class StockLayer(nn.RNNBase):
         data = input.data if is_packed else input
         if not isinstance(data, torch.Tensor) or data.ndim not in ((2,) if is_packed else (2, 3)):
             raise RecurrenceError(
-                f"input must be a tensor of 3 axes, or (T, {self.input_size}), or a PackedSequence, "
+                f"input must be a tensor of 3 axes, (T, {self.input_size}) or a PackedSequence, "
                 f"but is {describe_shapes(data)}."
             )
         if data.shape[-1] != self.input_size:
@@ -156,12 +127,11 @@ class StockLayer(nn.RNNBase):
         if sequences.resets is not None:
             reset_state = self._checked(reset_state, "reset_state", rows)
             sequences.reset_state = arguments.batched_state(reset_state, axis=1)
-        casts = torch.is_autocast_enabled(like.device.type) and like.dtype != torch.float64
+        dtype = None if like.dtype == torch.float64 else modes.autocast_dtype(like.device)
         for name, nest in (("input", data), ("hx", hx), ("reset_state", reset_state)):
             for tensor in nests.tensors_of(nest):
-                _check_placement(name, tensor, like, casts)
-        if casts:
-            dtype = torch.get_autocast_dtype(like.device.type)
+                _check_placement(name, tensor, like, casts=dtype is not None)
+        if dtype is not None:
             everything = weights, sequences.inputs, sequences.state, sequences.reset_state
             cast = nests.map_tensors(lambda tensor: tensor.to(dtype), everything)
             weights, sequences.inputs, sequences.state, sequences.reset_state = cast

@@ -33,8 +33,10 @@ def _primitive(name: str) -> Callable[..., Term]:
     return lambda x, *others: x.apply(name, *others)
 
 
-_SAME_NAMES = """abs acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh detach erf erfc exp
-exp2 expm1 floor fmod hypot log log10 log1p log2 neg rsqrt sigmoid sin sinh sqrt tan tanh trunc"""
+_SAME_NAMES = """
+    abs acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh detach erf erfc exp exp2 expm1
+    floor fmod hypot log log10 log1p log2 neg rsqrt sigmoid sin sinh sqrt tan tanh trunc
+"""
 FORMULAS.update({name: _primitive(name) for name in _SAME_NAMES.split()})
 
 FORMULAS.update(

@@ -57,7 +57,7 @@ class Node:
 
 @dataclass(eq=False, kw_only=True)
 class Source(Node):
-    """A tensor that the call supplies. The state is one: outside the loop, it is the first state."""
+    """A tensor that the call supplies."""
 
     root: Root
 

@@ -118,7 +118,7 @@ class Lowering:
             index = call.results.index(result)
             if layouts is None or index >= len(layouts):
                 self._known[result] = self._replay(call, result, None)
-            elif call.name in reductions.EXPANSIONS:
+            elif call.name in reductions.EXPANSIONS or call.name in _PERMUTATIONS:
                 self._known[result] = self._replay(call, result, layouts[index])
             else:
                 self._known[result] = layouts[index]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from refluent import _torch_private as private
 from refluent.recurrent.errors import Unfusable
 from refluent.recurrent.planning.graph import (
     Columns,
@@ -166,7 +167,7 @@ class Outside:
 
             leading = values.steps, values.batch
             tensors = [
-                operand(values).expand(*leading, -1).reshape(*leading, *like.shape[1:])
+                operand(values).expand(*leading, -1).reshape(values.steps, -1, *like.shape[1:])
                 for operand, like in zip(operands, node.tensors, strict=True)
             ]
             for recipe in shared.values():  # Before vmap, within which nothing may be kept.
@@ -184,7 +185,7 @@ class Outside:
             self.roots[tensor.root] = None
             return lambda values: values[tensor.root]
         if call is None:
-            return lambda _: tensor.literal
+            return lambda _: _constant(tensor.literal)
         if call.counts_rows:
             raise Unfusable(f"{call.name} takes a size that follows the batch", call.position)
         if call not in self._recipes:
@@ -230,11 +231,16 @@ def selector(
     if len(spans) <= _MOST_SLICES:
         return lambda x: torch.cat([x.narrow(axis, *span) for span in spans], axis)
     index = torch.tensor(indices, device=device)
-    return lambda x: x.index_select(axis, index)
+    return lambda x: x.index_select(axis, _constant(index))
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def _constant(tensor: Any) -> Tensor:
+    """A tensor that a plan holds, in the form that compilers accept within a graph."""
+    return torch.ops.aten.lift_fresh_copy(tensor) if private.dispatch_modes_active() else tensor
 
 
 def _flattened(tensor: Tensor, leading_axes: int) -> Tensor:

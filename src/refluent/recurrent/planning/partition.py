@@ -11,6 +11,7 @@ import numpy as np
 from refluent.recurrent.planning.graph import Columns, Graph, Node
 
 _MOST_VECTORS = 64
+_MOST_REORDERED = 12
 
 
 class Partition:
@@ -21,6 +22,7 @@ class Partition:
         widths = [node.width for node in graph.nodes]
         self.labels = np.repeat(np.arange(len(widths)), widths)
         self._sizes = widths
+        self._reordering: dict[Node, None] = {}
 
     def refine(self, links: list[tuple[Node, Columns]], uses: list[tuple[Node, Columns]]) -> None:
         """Cuts until nothing changes.
@@ -36,14 +38,15 @@ class Partition:
                 for places in self.pieces(columns):
                     if self.graph.node_at(columns[places[0]]).is_recurrent:
                         self._isolate(columns[places])
+            for node in self._reordering:
+                if len(self.vectors(node)) > _MOST_REORDERED:
+                    raise node.unfusable("reorders features that depend on the state")
             for node, columns in [(node, node.columns) for node, _ in links] + uses:
                 if len(self.pieces(columns)) > _MOST_VECTORS:
                     raise node.unfusable("works on too many separate slices of the state")
-        for node, operand in links:
-            for places in _groups(self.labels[node.columns]):
-                columns = operand[places]
-                if self.graph.node_at(columns[0]).is_recurrent and (np.diff(columns) < 0).any():
-                    raise node.unfusable("reorders features that depend on the state")
+            if count == len(self._sizes):  # Only now, as other cuts may mend the order.
+                for node, columns in links:
+                    self._restore_order(node, columns)
 
     def vectors(self, node: Node) -> list[Columns]:
         columns = node.columns
@@ -71,6 +74,15 @@ class Partition:
             for part in _groups(columns if is_broadcast else _earlier_copies(columns)):
                 self._isolate(node.start + places[part])
                 self._isolate(np.unique(columns[part]))
+
+    def _restore_order(self, node: Node, operand: Columns) -> None:
+        """Cuts where an operand turns back, as it does if two halves are swapped."""
+        for places in _groups(self.labels[node.columns]):
+            turns = np.flatnonzero(np.diff(operand[places]) < 0) + 1
+            if len(turns) and self.graph.node_at(operand[places[0]]).is_recurrent:
+                self._reordering[node] = None
+                for part in np.split(places, turns):
+                    self._isolate(node.start + part)
 
     def _isolate(self, columns: Columns) -> None:
         """Makes distinct `columns` a union of vectors."""

@@ -24,7 +24,7 @@ class Derivative:
         backward: Its inputs are `cotangents`, `transposes` and ports of `forward`.
         cotangents: For each of the original outputs, the input of `backward` for its gradient.
         transposes: For each weight of `backward`, the weight of `forward` that it transposes.
-        gradients: For a sequence or an initial state, the output of `backward` that is its gradient.
+        gradients: For a sequence or initial state, the output of `backward` with its gradient.
         factors: For a weight, the saved operands and the output of `backward` whose product over
             all steps and rows is its gradient, with the product's number of blocks.
         totals: The output of `backward` with the sums over time that make the other gradients.

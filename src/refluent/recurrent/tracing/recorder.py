@@ -83,9 +83,7 @@ class Recorder(private.DispatchMode):
     def traced(self, tensor: Tensor) -> Traced:
         """What `tensor` holds now."""
         if id(tensor) not in self._known:
-            raise refuse(
-                "it reads a tensor that is not among its parameters, attributes, closures or globals"
-            )
+            raise refuse("it reads a tensor that is not in its attributes, closures or globals")
         _, traced, buffer, writes = self._known[id(tensor)]
         if writes != buffer.writes:
             args = (buffer.contents, buffer.strides, *_geometry(tensor))
@@ -110,7 +108,7 @@ class Recorder(private.DispatchMode):
             return op(*args, **kwargs)
         if self._differentiating and private.inside_autograd_function():
             raise refuse("it uses an autograd.Function, whose backward a trace cannot see")
-        if op.namespace != "aten" or name.startswith("as_strided"):
+        if op.namespace != "aten":
             raise refuse(f"it uses {op.overloadpacket}, which has no fused form")
         if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags):
             _refuse_if_values_decide(name, args)
@@ -123,13 +121,30 @@ class Recorder(private.DispatchMode):
         if name == "detach" and not args[0].requires_grad:
             self._remember(alias := op(*args), self.traced(args[0]))
             return alias
+        if name.startswith("as_strided"):
+            return self._as_strided(name, op, args, kwargs)
         if private.mutates(op):
             return self._in_place(name, op, args, kwargs)
         results = self._pure(name, op, args, kwargs)
-        if name == "detach" or (self._differentiating and not torch.is_grad_enabled()):
+        if name == "detach" or self._hides_from_autograd():
             for result in as_list(results):
                 self._detach(result, already=name == "detach")
         return results
+
+    def _as_strided(
+        self, name: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Tensor:
+        """Only where the cell made the memory is its layout the same at every call."""
+        self.traced(args[0])
+        _, traced, buffer, _ = self._known[id(args[0])]
+        if name != "as_strided" or buffer.protection or self._hides_from_autograd():
+            raise refuse(f"it uses {name}, which depends on how a tensor lies in memory")
+        view = op(*args, **kwargs)
+        self._known[id(view)] = view, traced, buffer, -1  # Out of date, so taken as a window.
+        return view
+
+    def _hides_from_autograd(self) -> bool:
+        return self._differentiating and not torch.is_grad_enabled()
 
     def _pure(self, name: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         base = name.removeprefix("new_").removesuffix("_like")
@@ -189,10 +204,10 @@ class Recorder(private.DispatchMode):
             return op(*args, **kwargs)
         if buffer.protection:
             raise refuse(f"it uses {name}_ to change {buffer.protection}")
-        if self._differentiating and not torch.is_grad_enabled() and target.requires_grad:
+        if self._hides_from_autograd() and target.requires_grad:
             raise refuse(f"it uses {name}_ under no_grad, to change a value behind autograd's back")
         source = args[1] if name == "copy" else self._pure(name, pure, args, kwargs)
-        if self._differentiating and not torch.is_grad_enabled():
+        if self._hides_from_autograd():
             source = self._pure("detach", aten.detach.default, (source,), {})
         if source.dtype != target.dtype:
             source = self._pure("_to_copy", private.CAST, (source,), {"dtype": target.dtype})

@@ -49,7 +49,7 @@ class CellFailed(Unfusable):
 
 @dataclass
 class Tracer:
-    """Traces `cell` on `inputs`, collecting the `conditions` on the batch size that it relies on."""
+    """Traces `cell` on `inputs`, and collects the `conditions` it puts on the batch size."""
 
     cell: Cell
     fingerprint: Fingerprint

@@ -1,0 +1,79 @@
+"""Runs one step program: allocates what it writes, and hands it to its schedule."""
+
+from __future__ import annotations
+
+import functools
+import uuid
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from refluent import _torch_private as private
+from refluent.recurrent.planning.assembly import assemble
+from refluent.recurrent.planning.vectors import Step
+from refluent.recurrent.schedules.base import Runner, Schedule
+
+_launches: weakref.WeakValueDictionary[str, Launch] = weakref.WeakValueDictionary()
+
+
+class Launch:
+    """A step's `program`, which can be called once a `schedule` has been set."""
+
+    schedule: Schedule
+
+    def __init__(self, step: Step, allow_tf32: bool, device: torch.device) -> None:
+        self.program = assemble(step, allow_tf32)
+        self._device = device
+        self._weights = [n for n, port in enumerate(step.inputs) if port.role == "weight"]
+        self._outputs = [(port.role == "write", port.width, port.dtype) for port in step.outputs]
+        # Unique among processes too, because compiled graphs that hold it are cached on disk.
+        self._name = uuid.uuid4().hex
+        _launches[self._name] = self
+
+    def __call__(self, inputs: Sequence[Tensor], steps: int, batch: int) -> list[Tensor]:
+        """The step's outputs. A weight of one block may leave that axis out."""
+        if private.dispatch_modes_active():
+            return _operator()(self._name, list(inputs), steps, batch, self._device)
+        return self.run(inputs, steps, batch)
+
+    def run(self, inputs: Sequence[Tensor], steps: int, batch: int) -> list[Tensor]:
+        tensors, outputs = list(inputs), self.allocate(steps, batch)
+        for index in self._weights:
+            if tensors[index].ndim == 2:
+                tensors[index] = tensors[index].unsqueeze(0)
+        if private.profiling():
+            direction = "reverse" if self.program.reverse else "forward"
+            with torch.profiler.record_function(f"refluent {self.schedule.name} loop, {direction}"):
+                self._runner(tensors + outputs, steps, batch)
+        else:
+            self._runner(tensors + outputs, steps, batch)
+        return outputs
+
+    def allocate(self, steps: int, batch: int) -> list[Tensor]:
+        leading = {True: (steps, batch), False: (batch,)}
+        return [
+            torch.empty((*leading[each_step], width), dtype=dtype, device=self._device)
+            for each_step, width, dtype in self._outputs
+        ]
+
+    @functools.cached_property
+    def _runner(self) -> Runner:
+        return self.schedule.prepare(self.program, self._device)
+
+
+@functools.cache
+def _operator() -> torch.library.CustomOpDef:
+    """A launch as an operator, for compilers and other tracers. Defining it takes a while."""
+
+    def run(
+        name: str, inputs: list[Tensor], steps: int, batch: int, device: torch.device
+    ) -> list[Tensor]:
+        return _launches[name].run(inputs, steps, batch)
+
+    operator = torch.library.custom_op(
+        "refluent::run_steps", run, mutates_args=(), tags=[torch.Tag.needs_exact_strides]
+    )
+    operator.register_fake(lambda name, _, steps, batch, __: _launches[name].allocate(steps, batch))
+    return operator

@@ -1,0 +1,72 @@
+"""Published and random cells equal the float64 loop, on every schedule that takes them."""
+
+import pytest
+import torch
+from support.cells import CELLS
+from support.planning import programs_of
+from support.random_cells import RandomCell
+from support.recurrences import check_cell
+
+import refluent as rf
+
+ON_GPUS = ["cluster", "grid", "stepwise"]
+LENGTHS = [6, 0, 3, 1, 5]
+
+
+@pytest.fixture(params=["cpu", *ON_GPUS])
+def target(request):
+    """A schedule, and a device for it."""
+    if request.param in ON_GPUS and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return request.param, "cuda" if request.param in ON_GPUS else "cpu"
+
+
+def check_on(target, cell, dtype, inputs=6, **options):
+    schedule, device = target
+    cell, xs = cell.to(device, dtype), torch.randn(6, 5, inputs).to(device, dtype)
+    explanation = rf.Recurrence(cell, schedule=schedule).explain(xs)
+    if schedule in ("cluster", "grid") and "schedule refuses it" in explanation.reason:
+        pytest.skip(explanation.reason)
+    assert explanation.schedule == schedule, explanation
+    check_cell(cell, xs, schedule=schedule, **options)
+
+
+@pytest.mark.parametrize("name", CELLS)
+def test_published_cell(name, target):
+    check_on(target, CELLS[name](6, 20), torch.float32)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_cell_with_masks(seed, target):
+    resets = torch.rand(6, 5) < 0.3
+    options = {"lengths": LENGTHS, "resets": resets, "reverse": seed % 2 == 1}
+    check_on(target, RandomCell(seed, 6, 12), torch.float32, **options)
+
+
+@pytest.mark.parametrize("seed", range(4, 44))
+def test_random_cell_is_planned_right(seed, interpreted):
+    masks = {"lengths": LENGTHS, "resets": torch.rand(6, 5) < 0.3} if seed % 3 == 0 else {}
+    xs = torch.randn(6, 5, 3, dtype=torch.float64)
+    check_cell(RandomCell(seed, 3, 4).double(), xs, reverse=seed % 2 == 1, **masks)
+
+
+@pytest.mark.parametrize(
+    ("name", "hidden", "dtype"),
+    [
+        ("LSTMCell", 100, torch.float16),
+        ("LayerNormLSTM", 100, torch.bfloat16),
+        ("GRUCell", 650, torch.bfloat16),
+        ("OriginalGRU", 33, torch.float64),
+    ],
+)
+def test_other_sizes_and_dtypes(name, hidden, dtype, target):
+    check_on(target, CELLS[name](6, hidden), dtype)
+
+
+@pytest.mark.parametrize("name", ["LSTMCell", "GRUCell", "LayerNormLSTM", "OriginalGRU"])
+def test_starting_from_none_is_proved_to_be_starting_from_zeros(name, device):
+    for casts in (False, True):
+        with torch.autocast(device.type, torch.bfloat16, enabled=casts):
+            forward, _ = programs_of(CELLS[name](6, 8).to(device), torch.randn(2, 3, 6).to(device))
+        assert all(state.initial is None for state in forward.states)
+        assert all(tensor.dtype != torch.bool for tensor in forward.tensors)
