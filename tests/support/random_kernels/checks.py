@@ -2,7 +2,7 @@
 
 import linecache
 import math
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
@@ -50,9 +50,15 @@ def check(program, device, seed, only=None):
     the one stage to run after the interpreter's.
     """
     as_gpu = seed % 2 and torch.device(device).type == "cpu"
-    with mock.patch.object(executable, "lower", _lower_with_gpu_sums) if as_gpu else nullcontext():
+    lower = _lower_with_gpu_sums if as_gpu else lowering.lower
+    with mock.patch.object(executable, "lower", lower), mock.patch("torch.empty", _rubbish):
         stages = _OF_VALUES + _OF_DERIVATIVES + _BY_DIFFERENCES[: 1 if seed % 7 else 2]
         _check_with_some_data(program, device, {"interpreter", only} if only else stages)
+
+
+def _rubbish(*shape, empty=torch.empty, **options):
+    """Stands for `torch.empty`, so that a read of what was never set goes wrong every time."""
+    return empty(*shape, **options).fill_(99)
 
 
 def _lower_with_gpu_sums(function, is_gpu):

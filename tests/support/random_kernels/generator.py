@@ -39,13 +39,14 @@ _ANYWHERE = {
     "early_return": (1.5, 0.4),
     "call": (1.5, 0.3),
     "take_slot": (1.5, 0.12),
-    "pair_sum": (2, 0.25),
+    "pair_sum": (4, 0.25),
+    "stencil": (6, 0.2),
 }
 _IN_BLOCKS = {
     "barrier": (3, 0.6),
     "exchange": (3, 0.6),
     "tree": (1.5, 0.2),
-    "tiled_loop": (2, 0.25),
+    "tiled_loop": (4, 0.25),
     "shuffle": (3, 0.25),
     "vote": (1, 0.15),
 }
@@ -87,7 +88,7 @@ class _Kernel(Statements):
     def body(self, scope):
         # Threads that skip the whole body, barriers and all, go straight on to return.
         guarded = self.may_have_returned = self.return_level == THREAD and self.chance(0.15)
-        guard, lines = f"if {self.condition(scope)}:", []
+        guard, lines = f"if {self.pick(self.condition(scope), 'i < mine.size - 3')}:", []
         while self.budget > 0:
             lines += self.statement(scope)
         factors = [self.gentle(scope) for _ in scope.floats]
@@ -101,13 +102,12 @@ class _Kernel(Statements):
         """Names the thread: `i` in the launch and, if there are blocks, `t` in the block `b`."""
         grid, block = self.launch.grid, self.launch.block
         constants = dict.fromkeys(("n", "many", "minus"), BLOCK) | {"i": THREAD}
-        rank = max(len(grid), len(block))
+        rank = len(self.launch.extents)
         axes = ["gx", "gy", "gz"][:rank]
         lines = [f"{', '.join(axes)} = simt.grid({rank})"]
         flat = "gx"
         for axis in range(1, rank):
-            size = (*grid, 1, 1)[axis] * (*block, 1, 1, 1)[axis]
-            flat = f"({flat}) * {size} + {axes[axis]}"
+            flat = f"({flat}) * {self.launch.extents[axis]} + {axes[axis]}"
         lines.append(f"i = {flat}")
         constants |= dict.fromkeys(axes, THREAD)
         if not block:
@@ -182,13 +182,16 @@ class _Kernel(Statements):
             layout = self.pick(*["dense"] * 6, "spaced", "transposed")
             return Argument(name, shape, is_float, is_float and self.chance(active), layout)
 
-        threads = self.launch.threads
+        threads, extents = self.launch.threads, self.launch.extents
         slots = (threads * SLOTS_PER_THREAD,)
         return [
             argument("x", (self.between(8, 13),), active=1),
             argument("m", (self.between(9, 11), 3)),
             argument("mine", (threads,)),
             argument("p", ()),
+            argument(
+                "field", (*(max(1, n + self.pick(0, 0, -1, 2)) for n in extents), 2), active=1
+            ),
             argument("table", (self.between(2, 9),), is_float=False),
             argument("result", (threads,), active=0.3),
             *(

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import torch
 
@@ -26,6 +27,11 @@ class Launch:
     @property
     def threads(self):
         return math.prod(self.grid) * self.block_threads
+
+    @property
+    def extents(self):
+        """The number of threads along each axis that the launch has."""
+        return tuple(a * b for a, b in zip_longest(self.grid, self.block, fillvalue=1))
 
     def of(self, kernel):
         if not self.block:

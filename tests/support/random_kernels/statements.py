@@ -29,7 +29,7 @@ class Statements(Expressions):
         super().__init__(random)
         self.launch = launch
         self.weights = weights
-        self.budget = self.between(4, 16)  # The statements still to write.
+        self.budget = self.pick(2, 4, 6, 8, 11, 15)  # The statements still to write.
         self.arrays = []  # Every array's name.
         self.functions = []  # The lines of the device functions.
         self.declarations = []
@@ -209,6 +209,8 @@ class Statements(Expressions):
         if scope.function:
             return self.leave(scope, f"return {self.results(scope)}", *scope.function)
         self.may_have_returned = True
+        if self.return_level == THREAD and self.chance(0.3):
+            return under(f"if i >= mine.size - {self.between(1, 9)}:", ["return"])
         return self.leave(scope, "return", self.return_level)
 
     def results(self, scope):
@@ -295,6 +297,17 @@ class Statements(Expressions):
         return [f"{name} = simt.ballot_sync({_FULL_MASK}, {self.condition(scope)}) % 29"]
 
     # Loops whose derivatives the compiler rearranges.
+
+    def stencil(self, scope):
+        """Reads `field`, which has two planes, at the thread's place plus small steps."""
+        axes, lines = ("gx", "gy", "gz")[: len(self.launch.extents)], []
+        for _ in range(self.between(1, 3)):
+            places = [f"{axis} + {self.pick(0, 0, 1, -1, 2)}" for axis in axes]
+            inside = " and ".join(f"0 <= {x} < field.shape[{k}]" for k, x in enumerate(places))
+            element = f"field[{', '.join(places)}, {self.between(0, 1)}]"
+            term = self.pick(element, f"{element} * {self.gentle(scope)}", f"math.sin({element})")
+            lines += under(f"if {inside}:", [f"{self.pick(*scope.floats)} += {term}"])
+        return lines
 
     def sum_over(self, scope, name, count, element):
         """A loop in which many threads read one element at a time."""
