@@ -7,7 +7,7 @@ import torch
 from support.kernels import check_derivatives, doubles, writing
 
 from refluent import simt
-from refluent.compiler.errors import DerivativeError
+from refluent.compiler.errors import DerivativeError, RaceError
 
 
 def test_a_while_loop_that_reads_one_element_again_is_no_spin_wait(device):
@@ -125,3 +125,15 @@ def test_summing_what_threads_have_packed_into_shared_memory(device):
 
     run = writing(pack_and_sum[1, 8])
     check_derivatives(run, lambda x: x.relu().sum() * x, doubles(8), device=device)
+
+
+def test_a_shuffle_does_not_order_memory():
+    @simt.jit(debug=True)
+    def swap(x):
+        t = simt.threadIdx.x
+        other = x[t ^ 1]
+        simt.shfl_sync(0xFFFFFFFF, other, 0)
+        x[t] = other
+
+    with pytest.raises(RaceError):
+        swap[1, 2](doubles(2))

@@ -48,6 +48,7 @@ _IN_BLOCKS = {
     "tree": (1.5, 0.2),
     "tiled_loop": (4, 0.25),
     "shuffle": (3, 0.25),
+    "warp_exchange": (2, 0.12),
     "vote": (1, 0.15),
 }
 

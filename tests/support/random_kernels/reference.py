@@ -16,7 +16,7 @@ from support.random_kernels.program import NUMBERS
 
 _WARP = 32
 _MOST_ITERATIONS = 50_000
-_WAITING = ("syncthreads", "shfl", "ballot")
+_WAITING = ("syncthreads", "syncwarp", "shfl", "ballot")
 
 
 def run_as_python(program, arrays):
@@ -58,7 +58,7 @@ def _run_block(simt, places, threads):
 def _answer(thread, waiting, count):
     name, *operands = waiting[thread]
     first, lane = thread - thread % _WARP, thread % _WARP
-    if name == "syncthreads":
+    if name in ("syncthreads", "syncwarp"):
         return None
     if name.startswith("syncthreads"):
         votes = [bool(vote) for _, vote in waiting.values()]

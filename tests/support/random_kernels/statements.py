@@ -290,6 +290,20 @@ class Statements(Expressions):
             f"{target} = simt.{kind}_sync({_FULL_MASK}, {value}, {lane}) * {self.gentle(scope)}"
         ]
 
+    def warp_exchange(self, scope):
+        """Lanes pass values through shared memory, with no more than `syncwarp` between them."""
+        if scope.level > WARP or scope.function:
+            return None
+        name, threads = self.fresh("lanes"), self.launch.block_threads
+        self.declarations += [f"{name} = simt.shared.array({threads}, REAL)", f"{name}[t] = 0.5"]
+        partner = f"min(t ^ {self.between(1, 31)}, {threads - 1})"
+        return [
+            f"{name}[t] = {self.settled(scope)}",
+            "simt.syncwarp()",
+            f"{self.pick(*scope.floats)} += math.sin({name}[{partner}]) * {self.gentle(scope)}",
+            "simt.syncwarp()",
+        ]
+
     def vote(self, scope):
         if scope.level > WARP:
             return None

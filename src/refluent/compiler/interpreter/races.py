@@ -1,7 +1,8 @@
 """Finding data races and reads of unset memory, whichever order the threads happened to run in.
 
-Each thread has a vector clock. Barriers and warp operations order the accesses on their two sides,
-and so do atomics on one element in a kernel that has a fence, which is how locks work.
+Each thread has a vector clock. Barriers and votes order the accesses on their two sides, and so do
+atomics on one element in a kernel that has a fence, which is how locks work. A shuffle does not,
+as in CUDA: one whose result is not needed is dropped.
 """
 
 from __future__ import annotations

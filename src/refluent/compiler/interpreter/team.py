@@ -96,9 +96,9 @@ class Team:
                 )
 
     def exchange(self, group: list[Member]) -> None:
-        if self.debug:
-            synchronise([member.thread.clock for member in group])
         op = group[0].at
+        if self.debug and op.name != "shuffle":
+            synchronise([member.thread.clock for member in group])
         if op.name == "shuffle":
             values = {member.lane: member.operands[0] for member in group}
             for member in group:
