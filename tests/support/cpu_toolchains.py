@@ -3,9 +3,10 @@
 import functools
 import platform
 
-import numpy as np
 import pytest
+import torch
 
+from refluent import backends
 from refluent.backends.cpu import CpuDevice, CpuTarget
 from refluent.backends.cpu.toolchain import Toolchain, find_toolchain, zig_command
 
@@ -29,7 +30,10 @@ def toolchain(name):
 every_toolchain = pytest.mark.parametrize("toolchain_name", ["native", "plain", "zig"])
 
 
-def launch(toolchain_name, kernel, grid, block, arguments, shared_bytes=0):
-    """Runs a lowered kernel on NumPy arrays and numbers."""
-    words = [x.ctypes.data if isinstance(x, np.ndarray) else x for x in arguments]
-    CpuDevice(CpuTarget(toolchain(toolchain_name))).load(kernel)(grid, block, shared_bytes, words)
+def use_toolchain(monkeypatch, name):
+    """Makes the CPU's back end compile with that toolchain for the rest of a test."""
+    monkeypatch.setitem(backends._devices, torch.device("cpu"), cpu_device(name))
+
+
+def cpu_device(name):
+    return CpuDevice(CpuTarget(toolchain(name)))

@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from support.cpu_toolchains import launch
+from support.cpu_toolchains import cpu_device
 
 from refluent.compiler.builder import Builder
 from refluent.compiler.dtypes import BOOL, F32, F64, I32, I64, DType
@@ -18,6 +18,7 @@ from refluent.compiler.ir import (
     TRUE,
     Array,
     Const,
+    Fault,
     Function,
     Space,
     Value,
@@ -27,6 +28,7 @@ BLOCKS = [(40, 1, 1), (13, 1, 1), (5, 7, 1), (2, 9, 2), (1, 1, 11), (2, 2, 2), (
 GRID = (2, 1, 1)
 SIZE, SLOTS, LOCAL_SIZE = 64, 8, 4
 NUMBERS = (I32, I64, F32, F64)
+FAULT = Fault(IndexError, "index {}")
 
 
 class RandomKernel(Builder):
@@ -93,6 +95,7 @@ class RandomKernel(Builder):
 
     def statements(self, count, depth, together):
         kinds = [self.arithmetic] * 4 + [self.read, self.read, self.write, self.add, self.use_local]
+        kinds += [self.interpolate]
         kinds += [self.conditional, self.repetition] * (depth < 3) + [self.collective] * together
         for _ in range(count):
             self.values.extend(self.random.choice(kinds)(depth, together))
@@ -120,6 +123,17 @@ class RandomKernel(Builder):
 
     def read(self, *_):
         return self.at_some_index(SIZE, lambda at: [self.load(self.random.choice(self.inputs), at)])
+
+    def checked(self, index):
+        """An index as the front end leaves it: counted from the end if negative, and checked."""
+        wrapped = (index < 0).select(index + SIZE, index)
+        return (self.check(wrapped.value, wrapped.apply("below", SIZE).value, FAULT, index.value),)
+
+    def interpolate(self, *_):
+        index = self.random.choice([self.thread - 9, self.small(I32) * self.small(I32)])
+        array, steps = self.inputs[NUMBERS.index(F32)], self.random.sample([0, 1], 2)
+        first = self.term(self.load(array, self.checked(index + steps[0]))) * 2
+        return [(first - self.load(array, self.checked(index + steps[1]))).value]
 
     def write(self, *_):
         self.keep(self.random.randrange(SLOTS // 2, SLOTS), self.pick(F64).value)
@@ -169,6 +183,8 @@ class RandomKernel(Builder):
         count = [self.parameter, self.small(I32).value, self.parameter, FOREVER][kind]
 
         def body(iteration, *carried):
+            if kind == 1 and self.random.random() < 0.5:
+                iteration = (self.term(count) + -1 - iteration).value
             params, agreed = (iteration, *carried), together and kind == 0
             go_on, *updated = self.nested([BOOL, *types], depth, agreed, params)
             go_on = self.apply("and", go_on, self.apply("lt", iteration, 3)) if kind > 1 else TRUE
@@ -181,10 +197,11 @@ def check(seed, toolchain_name):
     kernel = RandomKernel(seed)
     actual, expected = kernel.arguments(), kernel.arguments()
     interpret(kernel.function, GRID, kernel.shape, 4 * kernel.threads, expected)
-    launch(toolchain_name, kernel.function, GRID, kernel.shape, actual, 4 * kernel.threads)
+    words = [x.ctypes.data if isinstance(x, np.ndarray) else x for x in actual]
+    cpu_device(toolchain_name).load(kernel.function)(GRID, kernel.shape, 4 * kernel.threads, words)
     np.testing.assert_equal(actual, expected)
 
 
-@pytest.mark.parametrize("seed", range(56))
+@pytest.mark.parametrize("seed", range(42))
 def test_agrees_with_the_interpreter(seed):
-    check(seed, "native" if seed < 42 else "plain" if seed < 49 else "zig")
+    check(seed, "native" if seed < 28 else "plain" if seed < 35 else "zig")

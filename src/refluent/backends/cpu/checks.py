@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from refluent.backends.cpu.gangs import before_widening
 from refluent.backends.cpu.strides import CONSECUTIVE, UNIFORM, Strides
 from refluent.compiler.analysis.flow import producer
 from refluent.compiler.builder import Builder
@@ -24,10 +25,11 @@ def defer_checks(kernel: Function, strides: Strides) -> None:
     originals: dict[Op, tuple[Value, ...]] = {}
     _add_quick_tests(kernel.body, strides, originals)
     needed = _needed(kernel.body, set())
-    for op, values in originals.items():
+    for op, (value, condition, *details) in originals.items():
+        values = (value, condition, *map(before_widening, details))
         copy, ops = Rewriter(), dict[Op, None]()
-        for value in values:
-            _gather(value, needed, ops, _MOST_DEFERRED)
+        for wanted in values:
+            _gather(wanted, needed, ops, _MOST_DEFERRED)
         copy.block.results = tuple(copy.inline(Block(ops=list(ops), results=values)))
         op.blocks = (copy.block,)
     _needed(kernel.body, set(), prune=True)

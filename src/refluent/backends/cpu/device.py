@@ -17,8 +17,14 @@ from refluent.compiler.ir import Function
 # The code is vectors already, so higher levels would mostly cost time to compile.
 _OPTIMISATION = ("-O1",)
 
-# Without these, a call on a path that is hardly ever taken keeps every vector out of registers.
-_GCC_OPTIMISATION = ("-fcaller-saves", "-fipa-ra")
+# Without the first two, a call on a path that is hardly ever taken keeps every vector out of
+# registers. The others keep allocating registers from taking quadratic time in a long kernel.
+_GCC_OPTIMISATION = (
+    "-fcaller-saves",
+    "-fipa-ra",
+    "-fira-region=one",
+    "--param=ira-max-conflict-table-size=8",
+)
 
 # Wider gangs would idle more lanes in small blocks and in branches.
 _MOST_LANES = 8

@@ -77,6 +77,12 @@ def crossing_barriers(body: Block) -> set[Value]:
     return crossing
 
 
+def before_widening(value: Value) -> Value:
+    """The same number as an `I32`, if it was made from one."""
+    source = producer(value, "cast")
+    return source[0] if source and source[0].type is I32 and value.type is I64 else value
+
+
 def _taken(op: Op) -> Values:
     return (*op.operands, *(x for block in op.blocks for x in block.results))
 
@@ -104,13 +110,8 @@ class _GangForm(Rewriter):
             case "block_count":
                 return (self.sum_over(Const(I32, 0), self.cast(operands[0], I64)),)
             case "cast":
-                return (self.converted(operands[0], op.result.type),)
+                return (self.cast(before_widening(operands[0]), op.result.type),)
         return self.access(op, *operands) if op.array else super().rewrite(op)
-
-    def converted(self, value: Value, type: DType) -> Value:
-        source = producer(value, "cast")
-        widened = source and source[0].type is I32 and value.type is I64
-        return self.cast(source[0] if widened else value, type)
 
     def access(self, op: Op, index: Value, *values: Value) -> Values:
         array = op.array
@@ -122,7 +123,7 @@ class _GangForm(Rewriter):
         if array.dtype is I32 and op.name == "load":
             return (self.cast(self.emit("load", (index,), (I32,), array=array)[0], I64),)
         if array.dtype is I32 and op.name == "store":
-            values = (self.converted(values[0], I32),)
+            values = (self.cast(before_widening(values[0]), I32),)
         return self.like(op, (index, *values), array)
 
     def exchange(self, dtype: DType) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from string import Template
 from typing import NamedTuple
 
@@ -17,8 +18,9 @@ from refluent.compiler.analysis.flow import uses
 from refluent.compiler.dtypes import BOOL, I64, DType
 from refluent.compiler.ir import THREAD, Array, Builtin, Function, Op, Space, Value
 
-# Beyond this many operations that are not C's operators, bulky helpers are no longer inlined.
-_MOST_INLINED = 150
+# Each use of an inlined helper takes a few milliseconds to compile.
+_MOST_INLINED_MATHS = 24
+_MOST_INLINED_ACCESSES = 96
 
 
 class Variant(NamedTuple):
@@ -58,8 +60,15 @@ def print_kernel(usage: Usage, variant: Variant, lanes: int) -> str:
         has_barriers=int(printer.phases > 0),
     )
     source = library.link(f"{library.read('launch.h')}\n\n{source}", lanes)
-    bulky = sum(op.array is not None or op.name in library.BULKY for op in kernel.body.walk())
-    return "#define RF_LONG_PROGRAM\n" * (bulky > _MOST_INLINED) + source + "\n"
+    return "\n".join([*_outlining(kernel), source, ""])
+
+
+def _outlining(kernel: Function) -> Iterator[str]:
+    ops = list(kernel.body.walk())
+    if sum(op.name in library.MATHS for op in ops) > _MOST_INLINED_MATHS:
+        yield "#define RF_MATHS RF_OUTLINE"
+    if sum(op.array is not None for op in ops) > _MOST_INLINED_ACCESSES:
+        yield "#define RF_ACCESS RF_OUTLINE"
 
 
 def _stored(dtype: DType) -> str:

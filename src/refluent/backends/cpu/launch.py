@@ -18,6 +18,7 @@ from refluent.backends.cpu.runtime import address
 from refluent.backends.cpu.toolchain import load
 from refluent.backends.cpu.usage import Usage
 from refluent.compiler.dtypes import BOOL, U64
+from refluent.compiler.interpreter.memory import stored_type
 from refluent.compiler.ir import Array, Value
 
 _PRINT = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)
@@ -40,7 +41,7 @@ class Launcher:
         self._usage, self._compile, self._lanes = usage, compile, lanes
         self._run = runtime.rf_run
         self._pack = struct.Struct(_HEADER + "".join(map(_format, usage.arguments))).pack
-        self._data = [np.ascontiguousarray(x.data, x.dtype.value) for x in usage.constants]
+        self._data = [np.ascontiguousarray(x.data, stored_type(x.dtype)) for x in usage.constants]
         self._constants = [data.ctypes.data for data in self._data]
         self._fault_words = 1 + max((len(op.operands) - 2 for op in usage.checks), default=0)
         self._new_fault = ctypes.c_int64 * self._fault_words

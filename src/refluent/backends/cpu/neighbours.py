@@ -1,4 +1,4 @@
-"""Joins two gathers of neighbouring elements, as every interpolation has, into one gather of pairs."""
+"""Joins two gathers of neighbouring elements, as any interpolation has, into a gather of pairs."""
 
 from __future__ import annotations
 

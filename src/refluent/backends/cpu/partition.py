@@ -19,8 +19,9 @@ from refluent.compiler.ir import Array, Const
 # With less work than this, waking the other threads costs more than they save.
 PARALLEL_WORK = 300_000
 
-# Many parts even out the threads' loads, and keep a long float32 sum accurate.
-_PARTS_PER_THREAD = 32
+# A few parts for each thread even out the loads. Many keep a long float32 sum accurate.
+_PARTS_PER_THREAD = 16
+_PARTS_PER_SUMMING_THREAD = 256
 
 # Merging one element of a copy costs about a unit of work, and an atomic add this many.
 _ATOMIC_WORK = 32
@@ -53,7 +54,8 @@ def partition(usage: Usage, arguments: Sequence[float], blocks: int, block_size:
     # Parts beyond one for each thread may add about a hundredth to the work.
     affordable = launched * usage.work // (100 * sum(copied.values()) + PARALLEL_WORK // 8)
     affordable = min(affordable, room // (8 * sum(copied.values()) + 1))
-    parts = min(blocks, threads * max(1, min(_PARTS_PER_THREAD, affordable // threads)))
+    wanted = _PARTS_PER_SUMMING_THREAD if copied else _PARTS_PER_THREAD
+    parts = min(blocks, threads * max(1, min(wanted, affordable // threads)))
     return Partition(threads, parts, copied if parts > 1 else {})
 
 

@@ -33,7 +33,7 @@ def build(source: str) -> ctypes.CDLL:
 
 
 def parallel_for() -> int:
-    """The address of `void rf_parallel(void (*task)(void *data, i64 index), void *data, i64 count)`.
+    """The address of `void rf_parallel(void (*task)(void *data, i64 i), void *data, i64 count)`.
 
     Task `i` runs on thread `i`. Tasks may also run one after another, so none may wait for another.
     """

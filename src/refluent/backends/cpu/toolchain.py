@@ -19,7 +19,7 @@ from pathlib import Path
 from refluent.backends import cache
 from refluent.compiler.errors import ToolchainError
 
-_REMEDY = 'Install gcc or clang, name a compiler in the CC variable, or `pip install "refluent[ziglang]"`.'
+_REMEDY = 'Install gcc or clang, name a compiler in CC, or `pip install "refluent[ziglang]"`.'
 
 # Arithmetic is done as written, integers wrap, and the C library's maths is never folded, so that
 # every kernel computes the same value from the same operands.
@@ -120,7 +120,7 @@ def _is_x86() -> bool:
 
 
 def _platform_options() -> tuple[str, ...]:
-    """On Linux nothing is linked: the process already holds the C library, and zig would build one."""
+    """On Linux nothing is linked: the process has the C library, and zig would build another."""
     if sys.platform != "linux":
         return ()
     return ("-nostdlib",) if _is_x86() else ("-nostdlib", "-mno-outline-atomics")

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from refluent.backends.cpu.gangs import may_wait
-from refluent.backends.cpu.library import BULKY
+from refluent.backends.cpu.library import MATHS
 from refluent.backends.cpu.strides import CONSECUTIVE, Strides
 from refluent.compiler.analysis.flow import uses
 from refluent.compiler.dtypes import F32, F64, I32, I64
@@ -26,7 +26,7 @@ SUMMABLE = (I32, I64, F32, F64)
 
 # Work is counted in plain operations of one thread. These are rough.
 _UNKNOWN_TRIPS = 64
-_BULKY_WORK = 16
+_MATHS_WORK = 16
 _GATHER_WORK = 12
 
 
@@ -54,7 +54,7 @@ class Usage:
         self.prints = [op for op in ops if op.name == "print"]
         names = {op.name for op in ops}
         self.has_barriers = not COLLECTIVES.isdisjoint(names)
-        self.work = 1 + sum(n * (_BULKY_WORK if op.name in BULKY else 1) for op, n in self.weighted)
+        self.work = 1 + sum(n * (_MATHS_WORK if op.name in MATHS else 1) for op, n in self.weighted)
         waits = not names.isdisjoint(("atomic", "fence")) and any(map(may_wait, ops))
         self.needs_single_threads = waits or bool(self.prints)
         shares = any(op.array.space is Space.SHARED for op in ops if op.array)

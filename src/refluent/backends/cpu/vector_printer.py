@@ -43,7 +43,7 @@ def literal(type: DType, value: float) -> str:
         text = "RF_NAN" if math.isnan(value) else "RF_INFINITY"
         return f"({type!r}){'-' * (value < 0)}{text}"
     if type.is_float:
-        text = repr(float(value)) + "f" * (type is F32)
+        text = f"{float(f'{value:.9g}')}f" if type is F32 else repr(float(value))
     elif type is not BOOL and value == type.limits[0] and value:
         text = f"{literal(type, value + 1)} - 1"  # C would negate a number that is out of range.
     else:
@@ -131,6 +131,8 @@ class VectorPrinter:
         spelling, type = PRIMITIVES[op.name].spelling or "", op.operands[-1].type
         prefix = "" if self.is_scalar(op.result) else "v"
         operands = [self.held_as(op.result, x) for x in op.operands]
+        if op.name == "cast" and not prefix and not type.is_float:
+            return f"({op.result.type!r}){operands[0]}"
         if op.name in CONVERSIONS:
             return call(f"rf_{op.name}_{prefix}{type!r}_{prefix}{op.result.type!r}", *operands)
         if op.name == "select" and self.strides[op.operands[0]] == UNIFORM:
@@ -142,7 +144,12 @@ class VectorPrinter:
         is_ordering_masks = type is BOOL and op.name in ("lt", "le")
         if spelling.isidentifier() or (prefix and (type.bits == 64 or is_ordering_masks)):
             return call(f"rf_{op.name}_{prefix}{type!r}", *operands)
-        return f" {spelling} ".join(operands) if len(operands) == 2 else spelling + operands[0]
+        if len(operands) == 1:
+            return spelling + operands[0]
+        for side, value in enumerate(op.operands):
+            if type is not BOOL and self.strides[value] == UNIFORM:
+                operands[side] = self.name(value)  # C spreads it over the lanes by itself.
+        return f" {spelling} ".join(operands)
 
     def declare_results(self, op: Op) -> None:
         for result in op.results:

@@ -25,27 +25,10 @@ _DEFINED = re.compile(r"^(?:RF_\w+ [\w$ ]+ \*?|#define )(rf_[\w$]+)\(", re.MULTI
 _MENTIONED = re.compile(r"\brf_\w+")
 
 # The primitives whose helpers are tens of instructions long.
-BULKY = frozenset(
-    [
-        "exp",
-        "exp2",
-        "expm1",
-        "tanh",
-        "sigmoid",
-        "log",
-        "log2",
-        "log10",
-        "log1p",
-        "sin",
-        "cos",
-        "tan",
-        "atan",
-        "atan2",
-        "hypot",
-        "erf",
-        "fmod",
-    ]
-)
+MATHS = frozenset({
+    "exp", "exp2", "expm1", "tanh", "sigmoid", "log", "log2", "log10", "log1p", "pow",
+    "sin", "cos", "tan", "atan", "atan2", "hypot", "erf", "fmod", "quot", "rem",
+})  # fmt: skip
 
 Bindings = tuple[tuple[str, str], ...]
 

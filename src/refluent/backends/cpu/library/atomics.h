@@ -34,7 +34,7 @@ RF_INLINE $T rf_atomic_$S($S *place, $T (*after)($T, $T, $T), $T x, $T y, bool c
 }
 
 // for S:T in bool:i64 i8:i64 i16:i64 i32:i64 i64:i64 u8:i64 u16:i64 u32:i64 u64:u64 f16:f32 bf16:f32 f32:f32 f64:f64; I in i32 i64
-RF_BULKY v$T rf_atomic_v$S_v$I($S *array, v$I index, $T (*after)($T, $T, $T), v$T x, v$T y,
+RF_ACCESS v$T rf_atomic_v$S_v$I($S *array, v$I index, $T (*after)($T, $T, $T), v$T x, v$T y,
                                vbool mask, bool contended) {
     RF_EACH_SET_LANE(rf_bits(mask)) {
         $S *place = array + RF_LANE($I, index, lane);
@@ -67,19 +67,19 @@ RF_OUTLINE void rf_add_each_v$T_v$I($T *array, v$I index, v$T x, vbool mask) {
 }
 
 // for T in i32 i64 f32 f64
-RF_BULKY void rf_add_run_v$T($T *run, v$T x, vbool mask, bool contended) {
+RF_ACCESS void rf_add_run_v$T($T *run, v$T x, vbool mask, bool contended) {
     if (RF_UNLIKELY(contended)) return rf_add_each_v$T_vi32(run, rf_ramp_vi32(0, 1), x, mask);
     rf_store_run_v$T(run, rf_add_v$T(rf_load_run_v$T(run, mask), x), mask);
 }
 
 // for T in i32 i64 f32 f64
-RF_BULKY void rf_add_sum_v$T($T *place, v$T x, vbool mask, bool contended) {
+RF_ACCESS void rf_add_sum_v$T($T *place, v$T x, vbool mask, bool contended) {
     rf_add_one_$T(place, rf_sum_v$T(rf_keep_v$T(mask, x)), contended);
 }
 
 // for T in i32 i64 f32 f64; I in i32 i64
 // Lanes outside the mask add zero to the first element, which is faster than skipping them.
-RF_BULKY void rf_add_scattered_v$T_v$I($T *array, v$I index, v$T x, vbool mask, bool contended) {
+RF_ACCESS void rf_add_scattered_v$T_v$I($T *array, v$I index, v$T x, vbool mask, bool contended) {
     if (RF_UNLIKELY(contended)) return rf_add_each_v$T_v$I(array, index, x, mask);
     index = rf_keep_v$I(mask, index), x = rf_keep_v$T(mask, x);
     RF_THROUGH_MEMORY(index);
@@ -88,7 +88,7 @@ RF_BULKY void rf_add_scattered_v$T_v$I($T *array, v$I index, v$T x, vbool mask, 
 }
 
 // for T in i32 i64 f32 f64; I in i32 i64; N:S:F in run:1:run same:0:sum
-RF_BULKY void rf_add_if_$N_v$T_v$I($T *array, v$I index, v$T x, vbool mask, bool contended) {
+RF_ACCESS void rf_add_if_$N_v$T_v$I($T *array, v$I index, v$T x, vbool mask, bool contended) {
     if (RF_LIKELY(rf_has_stride_v$I(index, $S, mask)))
         return rf_add_$F_v$T(array + rf_lane_v$I(index, 0), x, mask, contended);
     rf_add_scattered_v$T_v$I(array, index, x, mask, contended);

@@ -59,7 +59,7 @@ RF_INLINE vi32 rf_cast_vf32_vi32(vf32 x) {
 #endif
 }
 
-RF_BULKY vi32 rf_cast_vf64_vi32(vf64 x) {
+RF_MATHS vi32 rf_cast_vf64_vi32(vf64 x) {
     vf64 least = rf_splat_vf64(-0x1p31), greatest = rf_splat_vf64(0x7fffffff);
     x = rf_select_vf64(rf_lt_vf64(least, x), x, least);
     return rf_narrow_vf64_vi32(rf_select_vf64(rf_lt_vf64(x, greatest), x, greatest));
@@ -77,14 +77,14 @@ RF_OUTLINE v$T rf_cast_each_v$S_v$T(v$S x) {
 
 // for S in f32 f64
 // Few processors convert 64-bit integers in vectors, and few values need that many bits.
-RF_BULKY vi64 rf_cast_v$S_vi64(v$S x) {
+RF_MATHS vi64 rf_cast_v$S_vi64(v$S x) {
     vbool small = rf_lt_v$S(rf_abs_v$S(x), rf_splat_v$S(0x1p31));
     if (RF_UNLIKELY(!rf_all(small))) return rf_cast_each_v$S_vi64(x);
     return rf_cast_vi32_vi64(rf_cast_v$S_vi32(x));
 }
 
 // for T in f32 f64
-RF_BULKY v$T rf_cast_vi64_v$T(vi64 x) {
+RF_MATHS v$T rf_cast_vi64_v$T(vi64 x) {
     vi32 low = rf_cast_vi64_vi32(x);
     if (RF_UNLIKELY(!rf_all(rf_eq_vi64(rf_cast_vi32_vi64(low), x)))) return rf_cast_each_vi64_v$T(x);
     return rf_cast_vi32_v$T(low);

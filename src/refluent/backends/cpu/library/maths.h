@@ -48,14 +48,14 @@ RF_INLINE vf32 rf_split_exp(vf32 x, vi32 *n) {
 }
 
 // Lanes that underflow are set aside, because computing their zeros is slow on some processors.
-RF_BULKY vf32 rf_exp_vf32(vf32 x) {
+RF_MATHS vf32 rf_exp_vf32(vf32 x) {
     vbool nonzero = ~(x < -104.0f);
     vi32 n;
     vf32 q = rf_split_exp(rf_keep_vf32(nonzero, rf_at_most(x, 89)), &n);
     return rf_keep_vf32(nonzero, rf_scale_by_power(1 + q, n));
 }
 
-RF_BULKY vf32 rf_exp2_vf32(vf32 x) {
+RF_MATHS vf32 rf_exp2_vf32(vf32 x) {
     vi32 n;
     x = -rf_at_most(-rf_at_most(x, 129), 152);
     vf32 fraction = x - rf_nearest(x, 1, &n);
@@ -69,18 +69,18 @@ RF_INLINE vf32 rf_expm1_in_range(vf32 x) {
     return rf_fma_vf32(q, power, power - 1);
 }
 
-RF_BULKY vf32 rf_expm1_vf32(vf32 x) {
+RF_MATHS vf32 rf_expm1_vf32(vf32 x) {
     vf32 moderate = rf_copysign_vf32(rf_expm1_in_range(-rf_at_most(-x, 20)), x);
     return RF_UNLIKELY(rf_any(x > 80.0f)) ? rf_select_vf32(x > 80.0f, rf_exp_vf32(x), moderate) : moderate;
 }
 
-RF_BULKY vf32 rf_tanh_vf32(vf32 x) {
+RF_MATHS vf32 rf_tanh_vf32(vf32 x) {
     vf32 rise = rf_expm1_in_range(2 * rf_at_most(rf_abs_vf32(x), 10));
     return rf_copysign_vf32(rise / (rise + 2), x);
 }
 
 // Below -88.4, where the result is subnormal, it is zero.
-RF_BULKY vf32 rf_sigmoid_vf32(vf32 x) {
+RF_MATHS vf32 rf_sigmoid_vf32(vf32 x) {
     vi32 n;
     vf32 q = rf_split_exp(rf_at_most(-rf_at_most(x, 20), 89), &n);
     return 1 / rf_fma_vf32(1 + q, rf_power_of_two(n), rf_splat_vf32(1));
@@ -110,13 +110,13 @@ RF_INLINE vf32 rf_log_edges(vf32 x, vf32 logarithm) {
 
 // for O:E:H:L in log:1:0x1.62e4p-1f:1.4286068e-6f log2:1.44269504f:1:0 log10:0.43429448f:0x1.344p-2f:4.605039e-6f
 // The logarithm of 2 is split into a part whose multiples are exact, and the rest.
-RF_BULKY vf32 rf_$O_vf32(vf32 x) {
+RF_MATHS vf32 rf_$O_vf32(vf32 x) {
     vf32 exponent, near = rf_log_near_one(rf_split_float(x, &exponent)) * $E;
     return rf_log_edges(x, rf_scale_add(exponent, $H, rf_scale_add(exponent, $L, near)));
 }
 
 // Adds back what rounding `1 + x` lost.
-RF_BULKY vf32 rf_log1p_vf32(vf32 x) {
+RF_MATHS vf32 rf_log1p_vf32(vf32 x) {
     vf32 sum = 1 + x, lost = (x - (sum - 1)) / sum;
     return rf_copysign_vf32(rf_log_vf32(sum) + rf_keep_vf32(lost == lost, lost), x);
 }
@@ -168,7 +168,7 @@ RF_INLINE vf32 rf_turned_sine(vf32 x, i32 quarters) {
 #define rf_reduced_tan(x) (rf_reduced_sin(x) / rf_reduced_cos(x))
 
 // for O in sin cos tan
-RF_BULKY vf32 rf_$O_vf32(vf32 x) {
+RF_MATHS vf32 rf_$O_vf32(vf32 x) {
     vf32 y = rf_reduced_$O(x);
     vbool far = rf_many_turns(x);
     return RF_UNLIKELY(rf_any(far)) ? rf_select_vf32(far, rf_libm_$O_vf32(x), y) : y;
@@ -181,7 +181,7 @@ RF_INLINE vf32 rf_atan_near_zero(vf32 t) {
     return rf_fma_vf32(t * t * t, rf_polynomial8(t * t, c), t);
 }
 
-RF_BULKY vf32 rf_atan2_vf32(vf32 y, vf32 x) {
+RF_MATHS vf32 rf_atan2_vf32(vf32 y, vf32 x) {
     vf32 rise = rf_abs_vf32(y), run = rf_abs_vf32(x);
     vbool steep = rise > run;
     vf32 slope = rf_select_vf32(steep, run, rise) / rf_select_vf32(steep, rise, run);
@@ -193,7 +193,7 @@ RF_BULKY vf32 rf_atan2_vf32(vf32 y, vf32 x) {
 
 RF_INLINE vf32 rf_atan_vf32(vf32 x) { return rf_atan2_vf32(x, rf_splat_vf32(1)); }
 
-RF_BULKY vf32 rf_hypot_vf32(vf32 x, vf32 y) {
+RF_MATHS vf32 rf_hypot_vf32(vf32 x, vf32 y) {
     vf64 a = rf_cast_vf32_vf64(x), b = rf_cast_vf32_vf64(y);
     vf32 length = rf_cast_vf64_vf32(rf_sqrt_vf64(rf_fma_vf64(a, a, rf_mul_vf64(b, b))));
     vbool infinite = (rf_abs_vf32(x) == RF_INFINITY) | (rf_abs_vf32(y) == RF_INFINITY);
@@ -201,7 +201,7 @@ RF_BULKY vf32 rf_hypot_vf32(vf32 x, vf32 y) {
 }
 
 // Beyond 1 the polynomial gives the logarithm of `1 - erf(x)`.
-RF_BULKY vf32 rf_erf_vf32(vf32 x) {
+RF_MATHS vf32 rf_erf_vf32(vf32 x) {
     static const f32 near[] = {1.2837917e-1f, -3.7612626e-1f, 1.1283579e-1f, -2.6853347e-2f,
                                5.187162e-3f,  -7.997853e-4f,  7.806903e-5f};
     static const f32 far[] = {-1.8496056f,   -2.638963f,     -8.431687e-1f, -4.1279294e-2f,
@@ -216,7 +216,7 @@ RF_BULKY vf32 rf_erf_vf32(vf32 x) {
 
 // A fused product leaves the exact remainder, as long as the quotient is an exact integer. Rounding
 // can make that one too large.
-RF_BULKY vf32 rf_fmod_vf32(vf32 x, vf32 y) {
+RF_MATHS vf32 rf_fmod_vf32(vf32 x, vf32 y) {
     vf32 a = rf_abs_vf32(x), b = rf_abs_vf32(y), quotient = rf_trunc_vf32(a / b);
     vf32 left = rf_fma_vf32(-quotient, b, a);
     left = rf_copysign_vf32(left + rf_keep_vf32(left < 0.0f, b), x);

@@ -77,14 +77,14 @@ RF_INLINE v$T rf_load_run_v$T(const $T *run, vbool mask) {
 }
 
 // for T in i8 i16 u8 u16 f16 bf16
-RF_BULKY v$T rf_load_run_v$T(const $T *run, vbool mask) {
+RF_ACCESS v$T rf_load_run_v$T(const $T *run, vbool mask) {
     if (RF_LIKELY(rf_all(mask))) return rf_load_v$T(run);
     return rf_gather_v$T_vi32(run, rf_ramp_vi32(0, 1), mask);
 }
 
 // for T in i32 u32 f32
 // A masked store is many times slower than a whole one on some processors.
-RF_BULKY void rf_store_run_v$T($T *run, v$T x, vbool mask) {
+RF_ACCESS void rf_store_run_v$T($T *run, v$T x, vbool mask) {
     RF_PREFETCH_NEXT(run);  // In a loop down a column, that is where the next gang will store.
     if (RF_LIKELY(rf_all(mask))) return rf_store_v$T(run, x);
 #if RF_AVX2
@@ -95,7 +95,7 @@ RF_BULKY void rf_store_run_v$T($T *run, v$T x, vbool mask) {
 }
 
 // for T in i8 i16 i64 u8 u16 u64 f16 bf16 f64
-RF_BULKY void rf_store_run_v$T($T *run, v$T x, vbool mask) {
+RF_ACCESS void rf_store_run_v$T($T *run, v$T x, vbool mask) {
     if (RF_LIKELY(rf_all(mask))) return rf_store_v$T(run, x);
     rf_scatter_v$T_vi32(run, rf_ramp_vi32(0, 1), x, mask);
 }
@@ -108,14 +108,14 @@ RF_INLINE bool rf_has_stride_v$I(v$I index, $I stride, vbool mask) {
 }
 
 // for T in i8 i16 i32 i64 u8 u16 u32 u64 f16 bf16 f32 f64; I in i32 i64
-RF_BULKY v$T rf_load_if_run_v$T_v$I(const $T *array, v$I index, vbool mask) {
+RF_ACCESS v$T rf_load_if_run_v$T_v$I(const $T *array, v$I index, vbool mask) {
     if (RF_LIKELY(rf_has_stride_v$I(index, 1, mask)))
         return rf_load_run_v$T(array + rf_lane_v$I(index, 0), mask);
     return rf_gather_v$T_v$I(array, index, mask);
 }
 
 // for T in i32 i64 u32 u64 f32 f64; I in i32 i64
-RF_BULKY v$T rf_load_if_same_v$T_v$I(const $T *array, v$I index, vbool mask) {
+RF_ACCESS v$T rf_load_if_same_v$T_v$I(const $T *array, v$I index, vbool mask) {
     if (RF_LIKELY(rf_has_stride_v$I(index, 0, mask)))
         return rf_splat_v$T(array[rf_lane_v$I(index, 0)]);
     return rf_gather_v$T_v$I(array, index, mask);
@@ -125,14 +125,14 @@ RF_BULKY v$T rf_load_if_same_v$T_v$I(const $T *array, v$I index, vbool mask) {
 #define rf_load_if_same_v$T_v$I(array, index, mask) rf_gather_v$T_v$I(array, index, mask)
 
 // for T in i8 i16 i32 i64 u8 u16 u32 u64 f16 bf16 f32 f64; I in i32 i64
-RF_BULKY void rf_store_if_run_v$T_v$I($T *array, v$I index, v$T x, vbool mask) {
+RF_ACCESS void rf_store_if_run_v$T_v$I($T *array, v$I index, v$T x, vbool mask) {
     if (RF_LIKELY(rf_has_stride_v$I(index, 1, mask)))
         return rf_store_run_v$T(array + rf_lane_v$I(index, 0), x, mask);
     rf_scatter_v$T_v$I(array, index, x, mask);
 }
 
 // One load fetches both elements of a pair. Lanes outside the mask fetch the array's first pair.
-RF_BULKY void rf_gather_pairs(const f32 *array, vi32 first, vi32 second, vbool mask, vf32 *low, vf32 *high) {
+RF_ACCESS void rf_gather_pairs(const f32 *array, vi32 first, vi32 second, vbool mask, vf32 *low, vf32 *high) {
 #if RF_AVX2
     if (RF_LIKELY(rf_covers(second == first + 1, mask))) {
         typedef f64 __attribute__((aligned(4))) pair;

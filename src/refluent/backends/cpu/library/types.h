@@ -20,11 +20,12 @@
 #define RF_INFINITY __builtin_inff()
 #define RF_NAN __builtin_nanf("")
 
-// Helpers of many instructions are called in long programs, which would else be slow to compile.
-#ifdef RF_LONG_PROGRAM
-#define RF_BULKY RF_OUTLINE
-#else
-#define RF_BULKY RF_INLINE
+// A program with many uses of these longer helpers has them called, or it would be slow to compile.
+#ifndef RF_MATHS
+#define RF_MATHS RF_INLINE
+#endif
+#ifndef RF_ACCESS
+#define RF_ACCESS RF_INLINE
 #endif
 
 #ifndef __has_builtin
