@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -249,3 +250,8 @@ def run_while_compiling(function: Any) -> Any:
     """`torch.compiler.assume_constant_result`, without its import of Dynamo."""
     function._dynamo_marked_constant = True
     return function
+
+
+def compiler_is_loaded() -> bool:
+    """Whether anything may have been compiled, other than by a compilation now under way."""
+    return "torch._dynamo" in sys.modules and not torch.compiler.is_compiling()
