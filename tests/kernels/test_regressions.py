@@ -137,3 +137,18 @@ def test_a_shuffle_does_not_order_memory():
 
     with pytest.raises(RaceError):
         swap[1, 2](doubles(2))
+
+
+def test_a_tangent_may_need_an_input_that_the_gradient_does_not(device):
+    @simt.jit
+    def double_and_flag(x, flags, y):
+        i = simt.grid(1)
+        y[i, 0] = 2 * x[i]
+        if flags[i] > 0:
+            y[i, 1] = 1.0
+
+    def reference(x, flags):
+        return torch.stack((2 * x, flags.to(x.dtype)), 1)
+
+    run = writing(double_and_flag.forall(4), shape=(4, 2))
+    check_derivatives(run, reference, doubles(4), torch.tensor([0, 1, 1, 0]), device=device)

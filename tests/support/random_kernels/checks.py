@@ -219,9 +219,12 @@ class _Trial:
         self.compare_products(differences, self.rough)
 
     def check_second_derivatives(self):
-        gradients, leaves = self.gradients(self.inputs, create_graph=True)
-        products = self.differentiate(_dot(gradients, self.direction)[0], leaves)
+        """The derivative of `gradient · direction` in a cotangent is that output's tangent."""
         expected = self.differences(lambda inputs: self.gradients(inputs)[0])
+        cotangent = self.cotangents["result"].requires_grad_()
+        gradients, leaves = self.gradients(self.inputs, create_graph=True)
+        leaves["cotangent"], expected["cotangent"] = cotangent, self.tangents["result"]
+        products = self.differentiate(_dot(gradients, self.direction)[0], leaves)
         _compare(products, expected, self.rough * 10)
 
     def compare_products(self, tangents, tolerance):

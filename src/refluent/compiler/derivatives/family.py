@@ -57,6 +57,11 @@ class Derived:
     outputs: dict[Array, Array]  # Where it leaves its result for each of the kernel's arrays.
     coverages: dict[Array, Coverage] = field(default_factory=dict)  # Zeros it may not need.
 
+    @property
+    def inputs(self) -> list[Array]:
+        """The kernel's arrays whose values it reads."""
+        return [x.of for x in self.roles.values() if x.kind is Kind.INPUT and not x.directions]
+
     @cached_property
     def written(self) -> frozenset[Array]:
         return frozenset(op.array for op in self.function.body.walk() if op.name in WRITES)
@@ -96,9 +101,15 @@ class Family:
 
     @cached_property
     def needed_inputs(self) -> list[Array]:
-        """The arrays whose values from before the launch any of the derivatives reads."""
-        read = [role.of for role in self.gradient().roles.values() if role.kind is Kind.INPUT]
-        return list(dict.fromkeys((*read, *self.contests)))
+        """The arrays whose values from before the launch any of the derivatives reads.
+
+        A tangent can read more than the gradient, to learn where it must store zeros or wait.
+        """
+        read = dict.fromkeys((*self.gradient().inputs, *self.contests))
+        loaded = (op.array for op in self.kernel.body.walk() if op.name in ("load", "atomic"))
+        if any(x in self._inputs and x not in read for x in loaded):
+            read |= dict.fromkeys(self.tangent().inputs)
+        return list(read)
 
     def tangent(self, order: int = 1) -> Derived:
         """`Dᵏf(x)[v₁, ..., vₖ]`, for each written array."""
