@@ -124,6 +124,17 @@ def test_states_that_swap_and_a_scalar_one_that_all_features_read(way, with_prod
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(("dtype", "blocks"), [(torch.float32, 2), (torch.bfloat16, 1)])
+def test_long_sums_into_few_outputs(way, dtype, blocks):
+    s = Sketch(dtype)
+    (h,) = s.vectors(70)
+    new, other = s.product([h, *s.read(610, 302)], 70, 6, blocks=blocks)
+    s.write(other)
+    s.carry(h, new)
+    Prepared(way, s.finish()).check(steps=6, batch=3)
+
+
+@pytest.mark.parametrize("way", WAYS)
 def test_many_tensors(way):
     s = Sketch(torch.float32)
     terms = [s.read(3, kind=PerFeature if n % 2 else Sequence)[0] for n in range(40)]

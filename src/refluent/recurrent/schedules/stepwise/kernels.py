@@ -43,6 +43,9 @@ _NEUTRAL = {"sum": 0.0, "max": -math.inf}
 # Each vector's features that belong to this thread.
 _Held = dict[Vector, Array]
 
+# From a feature to its index in an array.
+_Locate = Callable[[Term], Term]
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -206,7 +209,7 @@ class _Writer(Rewriter):
         return {
             vector: self.read(vector, sources[vector], step)
             if vector in sources
-            else self.gather(vector, *self.in_buffer(vector, homes[vector]))
+            else self.gather(vector, *self.in_buffer(vector, homes[vector]), homes[vector].addends)
             for vector in vectors
         }
 
@@ -231,20 +234,21 @@ class _Writer(Rewriter):
     def write(self, vector: Vector, held: Array, target: Segment, step: Term) -> None:
         self.scatter(vector, held, *self.in_tensor(target, step))
 
-    def gather(self, vector: Vector, array: Array, locate: Callable[[Term], Term]) -> Array:
+    def gather(
+        self, vector: Vector, array: Array, locate: _Locate, addends: tuple[int, ...] = (0,)
+    ) -> Array:
         """Threads past the last feature take the last, which also broadcasts a width of 1."""
         held = self.local_array(vector)
 
         def copy(slot: Value, feature: Term) -> None:
-            value = self.load(array, [locate(feature.apply("min", vector.width - 1)).value])
-            self.store(held, [slot], self.cast(value, self.real))
+            index = locate(feature.apply("min", vector.width - 1))
+            first, *others = [self.term(self.load(array, [(index + x).value])) for x in addends]
+            self.store(held, [slot], sum(others, first).cast(self.real).value)
 
         self.for_features(vector.width, copy)
         return held
 
-    def scatter(
-        self, vector: Vector, held: Array, array: Array, locate: Callable[[Term], Term]
-    ) -> None:
+    def scatter(self, vector: Vector, held: Array, array: Array, locate: _Locate) -> None:
         def copy(slot: Value, feature: Term) -> None:
             value = self.cast(self.load(held, [slot]), array.dtype.computed)
             index = locate(feature).value
@@ -252,7 +256,7 @@ class _Writer(Rewriter):
 
         self.for_features(vector.width, copy)
 
-    def in_tensor(self, segment: Segment, step: Term) -> tuple[Array, Callable[[Term], Term]]:
+    def in_tensor(self, segment: Segment, step: Term) -> tuple[Array, _Locate]:
         kind = self.program.tensors[segment.tensor]
         address, step_stride, row_stride = (
             self.term(self.load(self.table, [Const(I64, ENTRIES * segment.tensor + entry)]))
@@ -265,7 +269,7 @@ class _Writer(Rewriter):
             start += self.row * row_stride
         return self.memories[kind.dtype], lambda feature: start + feature
 
-    def in_buffer(self, vector: Vector, place: Place) -> tuple[Array, Callable[[Term], Term]]:
+    def in_buffer(self, vector: Vector, place: Place) -> tuple[Array, _Locate]:
         start = self.row * self.layout.widths[place.dtype] + place.offset
         gap = 0 if place.run == vector.width else place.pitch - place.run
         return self.buffers[place.dtype], lambda at: start + at + at // place.run * gap

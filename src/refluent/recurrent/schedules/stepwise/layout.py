@@ -14,42 +14,53 @@ from refluent.recurrent.schedules.stages import Stage, read_sources, split_into_
 # Matrix libraries keep their fast kernels for sizes and addresses that are multiples of this.
 ALIGNMENT = 16
 
+_MOST_SPLITS = 8
+_LEAST_PIECE = 128
+
 
 @dataclass(frozen=True)
 class Place:
-    """Columns of the `(B, width)` buffer of `dtype`: runs of `run` features, `pitch` apart."""
+    """Columns of the `(B, width)` buffer of `dtype`: runs of `run` features, `pitch` apart.
+
+    A feature is the sum of the columns that lie `addends` from there.
+    """
 
     dtype: torch.dtype
     offset: int
     run: int
     pitch: int
+    addends: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """One side of a product: `blocks` runs of columns in a buffer, each holding `size` of them."""
+    """One side of a product, in a buffer: for each block, `splits` pieces of `piece` columns.
+
+    The operands' pieces follow on from each other, and the results' are to be summed.
+    """
 
     dtype: torch.dtype
     offset: int
     blocks: int
-    size: int
+    splits: int
+    piece: int
 
     @property
     def pitch(self) -> int:
-        return _aligned(self.size)
+        return self.splits * self.piece
 
     def places(self, vectors: Iterable[Vector]) -> list[tuple[Vector, Place]]:
-        places, offset = [], self.offset
+        places, offset, addends = [], self.offset, tuple(range(0, self.pitch, self.piece))
         for vector in vectors:
             run = vector.width // self.blocks
-            places.append((vector, Place(self.dtype, offset, run, self.pitch)))
+            places.append((vector, Place(self.dtype, offset, run, self.pitch, addends)))
             offset += run
         return places
 
     def view(self, buffer: torch.Tensor) -> torch.Tensor:
-        """Its `(blocks, B, pitch)` part of `buffer`."""
+        """Its `(blocks * splits, B, piece)` part of `buffer`."""
         columns = buffer.narrow(1, self.offset, self.blocks * self.pitch)
-        return columns.unflatten(1, (self.blocks, self.pitch)).transpose(0, 1)
+        return columns.unflatten(1, (-1, self.piece)).transpose(0, 1)
 
 
 class Layout:
@@ -78,13 +89,18 @@ class Layout:
 
         for product in (product for stage in self.stages for product in stage.products):
             dtype = factor_dtype(program.tensors[product.weight].dtype)
-            self.operands[product] = self._reserve(dtype, product.operands, product.blocks)
-            self.results[product] = self._reserve(program.dtype, product.results, product.blocks)
+            inputs, outputs = (
+                sum(vector.width for vector in side) // product.blocks
+                for side in (product.operands, product.results)
+            )
+            pieces = product.blocks, _splits(inputs, outputs, dtype)
+            self.operands[product] = self._reserve(dtype, -(-inputs // pieces[1]), *pieces)
+            self.results[product] = self._reserve(program.dtype, outputs, *pieces)
             self.homes.update(self.results[product].places(product.results))
         for index in range(1, len(self.stages)):
             for vector in self.inputs(index):
                 if vector not in self.homes and vector not in self.sources:
-                    self.homes.update(self._reserve(program.dtype, [vector]).places([vector]))
+                    self.homes.update(self._reserve(program.dtype, vector.width).places([vector]))
 
     def inputs(self, index: int) -> list[Vector]:
         """What a stage needs from outside. The last also hands the states on."""
@@ -97,17 +113,25 @@ class Layout:
     def workspace_bytes(self, batch: int) -> int:
         """The size of the buffers, and of the weights padded to match them."""
         weights = sum(
-            operands.blocks * operands.pitch * self.results[product].pitch * operands.dtype.itemsize
+            operands.blocks * operands.pitch * self.results[product].piece * operands.dtype.itemsize
             for product, operands in self.operands.items()
         )
         return weights + batch * sum(width * dtype.itemsize for dtype, width in self.widths.items())
 
-    def _reserve(self, dtype: torch.dtype, vectors: Iterable[Vector], blocks: int = 1) -> Matrix:
-        size = sum(vector.width for vector in vectors) // blocks
-        matrix = Matrix(dtype, self.widths[dtype], blocks, size)
+    def _reserve(self, dtype: torch.dtype, size: int, blocks: int = 1, splits: int = 1) -> Matrix:
+        matrix = Matrix(
+            dtype, self.widths[dtype], blocks, splits, -(-size // ALIGNMENT) * ALIGNMENT
+        )
         self.widths[dtype] += blocks * matrix.pitch
         return matrix
 
 
-def _aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+def _splits(inputs: int, outputs: int, dtype: torch.dtype) -> int:
+    """Into how many pieces a product's sum is cut, for the next kernel to add up.
+
+    A backward pass has few outputs with long sums, which would leave most of a GPU idle. The
+    libraries can cut them too, but spend another launch on the adding.
+    """
+    return max(
+        1, min(inputs * dtype.itemsize // (2 * outputs), inputs // _LEAST_PIECE, _MOST_SPLITS)
+    )

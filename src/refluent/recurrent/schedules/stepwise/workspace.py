@@ -48,11 +48,14 @@ class Workspace:
             dtype: torch.zeros(batch, width, dtype=dtype, device=device)
             for dtype, width in layout.widths.items()
         }
+        self.weights: dict[Product, torch.Tensor] = {}
         self.factors: dict[Product, tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = {}
         for product, operands in layout.operands.items():
             results = layout.results[product]
             left = operands.view(self.buffers[operands.dtype])
-            right = left.new_zeros(product.blocks, results.pitch, operands.pitch).mT
+            weight = left.new_zeros(results.piece, product.blocks, operands.pitch)
+            right = weight.view(results.piece, -1, operands.piece).permute(1, 2, 0)
+            self.weights[product] = weight.transpose(0, 1)
             self.factors[product] = left, right, results.view(self.buffers[results.dtype])
         self.table = torch.empty(table_size(self.program), dtype=torch.int64, device=device)
         zeros = [0] * len({kind.dtype for kind in self.program.tensors})
@@ -66,9 +69,9 @@ class Workspace:
         take_piece: Callable[[int], None] = lambda count: None,
     ) -> None:
         """`take_piece` stands in for `take_turns` wherever one of the `pieces` of turns fits."""
-        for product, (_, right, _) in self.factors.items():
-            weight = tensors[product.weight].mT
-            right[:, : weight.shape[1], : weight.shape[2]] = weight
+        for product, padded in self.weights.items():
+            weight = tensors[product.weight]
+            padded[:, : weight.shape[1], : weight.shape[2]] = weight
         done, turns = 0, steps - 1
         self.seek(tensors, steps, done)
         self.launch(self.start_kernel, 0)
