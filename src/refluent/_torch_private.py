@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import weakref
 from collections.abc import Callable
@@ -252,6 +253,8 @@ def run_while_compiling(function: Any) -> Any:
     return function
 
 
-def compiler_is_loaded() -> bool:
-    """Whether anything may have been compiled, other than by a compilation now under way."""
-    return "torch._dynamo" in sys.modules and not torch.compiler.is_compiling()
+def without_compiling() -> Any:
+    """A context in which compiled functions run as they were written. It does not load Dynamo."""
+    if "torch._dynamo" not in sys.modules or torch._C._dynamo.eval_frame.get_eval_frame_callback():
+        return contextlib.nullcontext()
+    return torch.compiler.set_stance("force_eager")
