@@ -5,9 +5,10 @@ import torch
 from support.cells import CELLS
 from support.planning import programs_of
 from support.random_cells import RandomCell
-from support.recurrences import check_cell
+from support.recurrences import Interpreted, check_cell, interpret_programs
 
 import refluent as rf
+from refluent.recurrent.schedules.stepwise import STEPWISE
 
 ON_GPUS = ["cluster", "grid", "stepwise"]
 LENGTHS = [6, 0, 3, 1, 5]
@@ -34,6 +35,13 @@ def check_on(target, cell, dtype, inputs=6, **options):
 @pytest.mark.parametrize("name", CELLS)
 def test_published_cell(name, target):
     check_on(target, CELLS[name](6, 20), torch.float32)
+
+
+@pytest.mark.parametrize("name", ["GRUCell", "LayerNormLSTM"])
+def test_stepwise_kernels_on_the_cpu_back_end(name, monkeypatch):
+    interpret_programs(monkeypatch)
+    monkeypatch.setattr(Interpreted, "prepare", STEPWISE.prepare)
+    check_cell(CELLS[name](6, 8), torch.randn(3, 2, 6))
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -1,6 +1,7 @@
 """Recurrent layers among PyTorch's other tools."""
 
 import copy
+import gc
 import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -206,6 +207,22 @@ def test_results_may_be_changed_in_place_and_backward_may_be_repeated(case):
     expected = torch.autograd.grad(plain(xs)[0].relu().sum(), xs)
     for _ in range(2):
         assert_all_close(torch.autograd.grad(loss, xs, retain_graph=True), expected, 2e-4)
+
+
+@pytest.mark.parametrize("name", ["LSTMCell", "LayerNormLSTM", "UnitSphere"])
+def test_no_graph_outlives_a_call(name, interpreted):
+    """One that did would tie the parameters to its stream, and so break a later graph capture."""
+    cell = CELLS[name](3, 4)
+    weight = next(cell.parameters())
+    accumulator = torch.autograd.graph.get_gradient_edge(weight).node
+    accumulator.metadata["is_old"] = True
+    gc.disable()
+    try:
+        rf.Recurrence(cell)(torch.randn(4, 2, 3))[0].sum().backward()
+        del accumulator
+        assert not torch.autograd.graph.get_gradient_edge(weight).node.metadata
+    finally:
+        gc.enable()
 
 
 def test_equal_gradients_do_not_share_memory(interpreted):

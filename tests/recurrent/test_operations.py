@@ -20,6 +20,12 @@ def written_in_parts(x):
     return result
 
 
+def with_negatives_replaced(x):
+    x = x.clone()
+    x[x < 0] = 0.25
+    return x
+
+
 def without_gradient(x):
     with torch.no_grad():
         scale = x.abs().sum(1, keepdim=True) + 1
@@ -45,7 +51,10 @@ ELEMENTWISE = {
     "quotients": lambda x: 1 / (x * x + 1) + x % 0.75 + torch.div(x, 0.75, rounding_mode="floor"),
     "fused forms": lambda x: torch.addcmul(x, x, x.sin(), value=2).add(x, alpha=3).lerp(x, 0.25),
     "logaddexp": lambda x: torch.logaddexp(x, -x),
-    "booleans as numbers": lambda x: (x > 0) * x + ((x > 0) + (x > 1)),
+    "booleans as numbers": lambda x: (x > 0).long() * x + ((x > 0) + (x > 1)),
+    "logit": lambda x: torch.logit(x * 0.3, 0.01),
+    "ignoring NaN": lambda x: torch.fmax(x, x * x) + 2 * torch.fmin(x, x * x),
+    "masked assignment": with_negatives_replaced,
 }
 ALONG_FEATURES = {
     "sum": lambda x: x - x.sum(1)[:, None],
@@ -150,6 +159,9 @@ FORMS = {
     "vector": lambda cell, h: h * (h @ cell.vector)[:, None],
     "shared by heads": lambda cell, h: (h.view(-1, 2, 3) @ cell.small).flatten(1),
     "addmm": lambda cell, h: torch.addmm(h, h, cell.square, beta=0.5, alpha=2),
+    "broadcast over rows": lambda cell, h: (
+        h.view(-1, 2, 1, 3) @ cell.square[:3].view(2, 3, 3)
+    ).flatten(1),
     "tied": lambda cell, h: (h @ cell.square).tanh() @ cell.square.T,
     "part of a result": lambda cell, h: (h @ cell.square)[:, 1:4].repeat(1, 2),
     "operand twice": lambda cell, h: torch.cat([h[:, :3], h[:, :3]], 1) @ cell.square,

@@ -103,7 +103,7 @@ UNFUSABLE = {
     "__bool__": lambda cell, h: h if h.sum() > 0 else -h,
     "item": lambda cell, h: h / h.abs().max().item(),
     "sort": lambda cell, h: h.sort(1).values,
-    "roll": lambda cell, h: h.roll(1, 1),
+    "flip reorders": lambda cell, h: h.flip(1),
     "mean mixes the rows": lambda cell, h: h - h.mean(0),
     "mixes the rows": lambda cell, h: h + h.flip(0),
     "batch_norm": lambda cell, h: nn.functional.batch_norm(h, None, None, training=True),

@@ -173,6 +173,14 @@ def test_a_wrong_argument_is_named(message):
         rf.LSTM(3, 4, schedule="vendor")(*MISTAKES[message])
 
 
+@pytest.mark.parametrize("options", [{"proj_size": 2}, {"dropout": 0.5}])
+def test_the_vendor_is_refused_where_amds_library_falls_short(options, monkeypatch):
+    layer = rf.LSTM(3, 4, num_layers=2, schedule="vendor", device="meta", **options)
+    monkeypatch.setattr(torch.version, "hip", "6.3")
+    with pytest.raises(rf.FusionError, match=f"{next(iter(options))} on AMD"):
+        layer(XS.to("meta"))
+
+
 def test_a_schedule_that_cannot_run_says_why():
     with pytest.raises(rf.FusionError, match="cluster schedule refuses it"):
         rf.GRU(3, 4, schedule="cluster")(XS)

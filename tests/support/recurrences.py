@@ -1,4 +1,4 @@
-"""The meaning of a recurrence, row by row in float64, and the comparison that tests make with it."""
+"""The meaning of a recurrence, row by row in float64, and a comparison with it."""
 
 import copy
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
+from refluent import _torch_private as private
 from refluent.recurrent import nests
 from refluent.recurrent.diagnosis import describe_shapes
 from refluent.recurrent.errors import RecurrenceError
@@ -91,6 +92,13 @@ class Arguments:
             if x.device != inputs[0].device:
                 raise RecurrenceError(f"xs has tensors on both {inputs[0].device} and {x.device}.")
         return leading
+
+
+def is_one_step(xs: Any, time_axis: int) -> bool:
+    """Whether `xs` is a batched tensor of one step, in a call where that is worth knowing."""
+    if type(xs) is not Tensor or torch.compiler.is_compiling() or private.transforming():
+        return False
+    return xs.ndim > 2 and xs.shape[time_axis] == 1
 
 
 def _checked_resets(resets: Any, leading: tuple[int, ...]) -> Tensor:

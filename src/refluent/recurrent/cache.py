@@ -121,11 +121,9 @@ def signature_of(sequences: Sequences, is_stock: bool) -> Signature:
     if sequences.state is not None:
         tensors, structure = nests.flatten(sequences.state)
         state = Forms(tuple([_state_form(x, batch, device) for x in tensors]), structure)
-    tf32 = own_tf32 = False
-    if device.type == "cuda":
-        usual = precision.products_allow_tf32()
-        tf32 = precision.stock_layers_allow_tf32() if is_stock else usual
-        own_tf32 = tf32 != usual and inputs[0].dtype == torch.float32
+    tf32 = usual = device.type == "cuda" and precision.products_allow_tf32()
+    if is_stock and device.type == "cuda" and inputs[0].dtype == torch.float32:
+        tf32 = precision.stock_layers_allow_tf32()
     return Signature(
         Forms(inputs, sequences.structure),
         state,
@@ -135,7 +133,7 @@ def signature_of(sequences: Sequences, is_stock: bool) -> Signature:
         sequences.reverse,
         device,
         tf32,
-        own_tf32,
+        None if tf32 == usual else tf32,
     )
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from refluent.recurrent import choice, compiled, modes, nests
-from refluent.recurrent.arguments import Arguments
+from refluent.recurrent.arguments import Arguments, is_one_step
 from refluent.recurrent.cache import Lookup
 from refluent.recurrent.cell import Cell
 from refluent.recurrent.engine import Engine, Explanation, Options, explain
@@ -99,17 +99,12 @@ class Recurrence(nn.Module):
         """
         cell = Cell(self.cell, self.output, self.returns_output)
         time_axis = int(self.batch_first)
-        if (
-            isinstance(xs, torch.Tensor)
-            and xs.ndim > 2
-            and xs.shape[time_axis] == 1
-            and lengths is None
-            and resets is None
-            and not (self.strict or self.schedule)
-        ):  # One step at a time, as in generation, must cost little more than the cell.
+        # One step at a time, as in generation, must cost little more than the cell.
+        is_plain = lengths is None and resets is None and not (self.strict or self.schedule)
+        if is_plain and is_one_step(xs, time_axis):
             y, state = checked_step(cell, xs.squeeze(time_axis), state)
-            if isinstance(y, torch.Tensor):
-                return torch.stack([y], time_axis), state
+            if isinstance(y, Tensor):
+                return torch.unsqueeze_copy(y, time_axis), state
             return nests.map_tensors(lambda part: torch.stack([part], time_axis), y), state
         arguments = self._arguments(cell, xs, state, lengths, resets, reset_state)
         if torch.compiler.is_compiling():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,12 +11,12 @@ from torch import Tensor
 
 from refluent.recurrent.launch import Launch
 from refluent.recurrent.planning.graph import Varies
+from refluent.recurrent.planning.linear import with_tf32
 from refluent.recurrent.planning.outside import selector
 from refluent.recurrent.planning.plan import Plan, with_adjacent_features
 from refluent.recurrent.planning.reverse import Derivative, differentiate
 from refluent.recurrent.planning.vectors import Port
 from refluent.recurrent.schedules.base import Schedule
-from refluent.recurrent.schedules.stepwise.tf32 import tf32_products
 
 
 class Passes:
@@ -78,8 +77,7 @@ class Passes:
         tensors.update(zip(derivative.backward.outputs, outputs, strict=True))
 
         gradients = {port: tensors[result] for port, result in derivative.gradients.items()}
-        own_tf32 = self._signature.own_tf32
-        with tf32_products(self._signature.tf32) if own_tf32 else contextlib.nullcontext():
+        with with_tf32(self._signature.outer_tf32):
             for port, (operands, results, blocks) in derivative.factors.items():
                 left = _by_block(tensors[results], results, blocks)
                 right = _by_block(tensors[operands], operands, blocks)

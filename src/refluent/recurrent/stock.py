@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import PackedSequence
 
 from refluent.recurrent import choice, compiled, modes, nests
-from refluent.recurrent.arguments import Arguments
+from refluent.recurrent.arguments import Arguments, is_one_step
 from refluent.recurrent.cell import Cell, StockCell
 from refluent.recurrent.diagnosis import describe_shapes
 from refluent.recurrent.engine import Engine, Explanation, Options, explain
@@ -41,6 +41,13 @@ class StockLayer(nn.RNNBase):
         reset_state: Any = None,
     ) -> tuple[Any, Any]:
         """As `torch.nn`'s, with the masks of `Recurrence`. `reset_state` is shaped like `hx`."""
+        is_plain = lengths is None and resets is None and not self.schedule
+        if (
+            is_plain
+            and is_one_step(input, int(self.batch_first))
+            and (results := self._one_step(input, hx))
+        ):
+            return results
         arguments, weights = self._arguments(input, hx, lengths, resets, reset_state)
         sequences = arguments.sequences
         with modes.without_autocast(sequences.inputs[0].device):
@@ -54,6 +61,29 @@ class StockLayer(nn.RNNBase):
             if reason := self._why_vendor(arguments.sequences, weights):
                 return Explanation(True, "vendor", reason)
             return explain(*self._direction(arguments.sequences, weights, 0), self._options())
+
+    def _one_step(self, input: Any, hx: Any) -> tuple[Tensor, Any] | None:
+        """The short way for one step of one layer, as in generation. None if it does not apply."""
+        if self.num_layers > 1 or self.bidirectional or self.proj_size or torch.jit.is_tracing():
+            return None
+        weights: Any = self.all_weights[0]
+        x, dtype, device = input.squeeze(int(self.batch_first)), weights[0].dtype, weights[0].device
+        if (x.shape[1:], x.dtype, x.device) != ((self.input_size,), dtype, device):
+            return None
+        is_lstm, expected = self.mode == "LSTM", ((1, x.shape[0], self.hidden_size), dtype, device)
+        parts = hx if is_lstm else (hx,)
+        if type(parts) is not tuple or len(parts) != 1 + is_lstm or modes.autocast_dtype(device):
+            return None
+        for part in parts:
+            if type(part) is not Tensor or (part.shape, part.dtype, part.device) != expected:
+                return None
+        if is_lstm:
+            h, c = torch.lstm_cell(x, (hx[0].squeeze(0), hx[1].squeeze(0)), *weights)
+            state: Any = h.unsqueeze(0), c.unsqueeze(0)
+        else:
+            h = StockCell(self.mode, weights)(x, hx.squeeze(0))
+            state = h.unsqueeze(0)
+        return torch.unsqueeze_copy(h, int(self.batch_first)), state
 
     def _run(self, sequences: Sequences, weights: list[list[Tensor]]) -> tuple[Tensor, Any]:
         if self._why_vendor(sequences, weights):
@@ -96,8 +126,10 @@ class StockLayer(nn.RNNBase):
             return "exporters know PyTorch's own layer" if is_plain else None
         if self.schedule != "vendor":
             return None
-        if sequences.resets is not None:
-            raise FusionError("The vendor schedule has no resets.", remedy="Leave schedule= out.")
+        if missing := vendor.missing_feature(self, sequences):
+            raise FusionError(
+                f"The vendor schedule has no {missing}.", remedy="Leave schedule= out."
+            )
         return "it was asked for" if vendor.can_run(sequences) else None
 
     def _arguments(

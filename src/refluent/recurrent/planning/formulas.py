@@ -73,7 +73,8 @@ FORMULAS.update(
     hardshrink=lambda x, lambd=0.5: (x.apply("abs") <= lambd).select(0, x),
     softshrink=lambda x, lambd=0.5: x - _clamp(x, -lambd, lambd),
     celu=lambda x, alpha=1.0: _elu(x, alpha, 1, 1 / alpha),
-    logit=lambda x: (x / (1 - x)).apply("log"),
+    fmax=lambda x, y: ((x >= y) | y.ne(y)).select(x, y),
+    fmin=lambda x, y: ((x <= y) | y.ne(y)).select(x, y),
     clamp_min=lambda x, least: _clamp(x, least, None),
     clamp_max=lambda x, most: _clamp(x, None, most),
     maximum=lambda x, y: _extreme(x > y, x, y),
@@ -145,6 +146,12 @@ def _softplus(x: Term, beta: float = 1, threshold: float = 20) -> Term:
     return linear.select(x, linear.select(0, x * beta).apply("exp").apply("log1p") / beta)
 
 
+@_formula()
+def _logit(x: Term, eps: float | None = None) -> Term:
+    x = x if eps is None else _clamp(x, eps, 1 - eps)
+    return (x / (1 - x)).apply("log")
+
+
 @_formula("log_sigmoid_forward")
 def _log_sigmoid(x: Term) -> Term:
     negative = x < 0
@@ -190,4 +197,5 @@ def conversion(source: torch.dtype, dtype: torch.dtype) -> Callable[[Term], Term
     rounding = {torch.float16: "round_f16", torch.bfloat16: "round_bf16"}.get(dtype)
     if rounding and source.is_floating_point:
         return lambda x: x.apply(rounding) if x.type is F32 else x
-    return (lambda x: x) if dtype.is_floating_point or dtype == torch.bool else None
+    is_exact = dtype.is_floating_point or torch.bool in (source, dtype)
+    return (lambda x: x) if is_exact else None

@@ -14,7 +14,7 @@ from torch import Tensor
 from refluent.compiler.dtypes import BOOL
 from refluent.compiler.ir import Const, Op, Value
 from refluent.recurrent.planning.graph import Varies
-from refluent.recurrent.planning.outside import block_product
+from refluent.recurrent.planning.linear import block_product
 from refluent.recurrent.planning.vectors import Features, Port, Step, width_of
 
 # The primitives that PyTorch does not have under the same name.

@@ -71,6 +71,18 @@ class Lowering:
         is_external = tensor.root is None or tensor.root[0] == "external"
         return is_external and tensor.batch_axis is None and tensor not in self._known
 
+    def stack_for_each_row(self, tensor: Traced) -> Traced | None:
+        """The stack of matrices that `tensor` repeats for each row, as `matmul` makes it."""
+        source = tensor
+        while source.batch_axis == 0 and source.call and source.call.name in _RESHAPES | {"clone"}:
+            source = source.call.args[0]
+        if not source.call or source.call.name != "expand" or source.batch_axis != 0:
+            return None
+        stack = source.call.args[0]
+        is_repeated = stack.shape in (source.shape[1:], (1, *source.shape[1:]))
+        fits = len(stack.shape) <= 3 and stack.shape[-2:] == tensor.shape[-2:]
+        return stack if self.is_shared(stack) and is_repeated and fits else None
+
     def layout(self, tensor: Traced) -> Tensor:
         if tensor in self._known:
             return self._known[tensor]
@@ -146,6 +158,8 @@ class Lowering:
             if call.kwargs.get("device", self.device).type != self.device.type:
                 raise Unfusable("it moves a tensor to another device", call.position)
             return [self._cast(call.args[0], first.dtype)]
+        if call.name == "index_put":
+            return self._masked_assignment(*call.args)
         if call.name in products.PRODUCTS:
             return products.lower(self, call)
         if call.name in reductions.EXPANSIONS:
@@ -166,6 +180,17 @@ class Lowering:
         if call.name in _PERMUTATIONS:  # A node of its own, to be named if the order is refused.
             return [self.layouts.pointwise(moved, data[0].dtype, lambda x: x, lambda x: x)]
         return moved
+
+    def _masked_assignment(
+        self, target: Traced, indices: list[Any], value: Traced, accumulate: bool = False
+    ) -> list[Tensor] | None:
+        """`target[mask] = number`."""
+        mask = indices[0]
+        is_whole_mask = mask and (mask.dtype, mask.shape) == (torch.bool, target.shape)
+        if not is_whole_mask or value.shape or accumulate:
+            return None
+        operands = [self.layout(tensor) for tensor in (mask, value, target)]
+        return [self.layouts.pointwise(operands, target.dtype, FORMULAS["where"], torch.where)]
 
     def _cast(self, tensor: Traced, dtype: torch.dtype) -> Tensor:
         if tensor.call and tensor.call.name == "full" and tensor.call.args[1] in (0, 1):

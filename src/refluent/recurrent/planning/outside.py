@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from refluent import _torch_private as private
 from refluent.recurrent.errors import Unfusable
@@ -28,7 +27,7 @@ from refluent.recurrent.planning.graph import (
     Shared,
     Source,
 )
-from refluent.recurrent.precision import linear_with_tf32
+from refluent.recurrent.planning.linear import block_product, linear
 from refluent.recurrent.tracing.trace import Traced
 
 _MOST_SLICES = 12
@@ -57,7 +56,7 @@ class Outside:
         self.noise: list[Noise] = []
         self._graph = graph
         self._device = device
-        self._linear = F.linear if tf32 is None else linear_with_tf32(tf32)
+        self._tf32 = tf32
         self._recipes: dict[Any, Recipe] = {}
         self._exported: dict[Node, Columns] = {}
 
@@ -152,7 +151,7 @@ class Outside:
     def _product(self, node: Product) -> Recipe:
         operand, weight = self.columns(node.operands[0]), self.matrices(node.matrices)
         if node.blocks == 1:
-            return lambda values: self._linear(operand(values), weight(values))
+            return lambda values: linear(operand(values), weight(values), self._tf32)
         return lambda values: block_product(operand(values), weight(values))
 
     def _replay(self, node: Replay) -> Recipe:
@@ -201,12 +200,6 @@ def draw(noise: Noise, steps: int, batch: int, device: torch.device) -> Tensor:
     shape = steps, batch if noise.per_row else 1, noise.width
     empty = torch.empty(shape, dtype=noise.dtype, device=device)
     return getattr(empty, noise.sampler)(*noise.parameters)
-
-
-def block_product(operand: Tensor, weight: Tensor) -> Tensor:
-    """`(..., blocks * inputs)` by `(blocks, outputs, inputs)`, giving `(..., blocks * outputs)`."""
-    blocks = operand.unflatten(-1, (weight.shape[0], -1))
-    return torch.einsum("...ni,noi->...no", blocks, weight).flatten(-2)
 
 
 def positions(wanted: np.ndarray, held: np.ndarray) -> np.ndarray:

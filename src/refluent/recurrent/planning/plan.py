@@ -36,8 +36,8 @@ from refluent.recurrent.tracing.tracer import Forms, Tracer, state_forms
 class Signature(NamedTuple):
     """What a plan depends on besides the cell. Neither T nor B is part of it.
 
-    `tf32` says whether float32 products may use TF32, and `own_tf32` whether PyTorch's switch for
-    matrix products says otherwise.
+    `tf32` says whether float32 products may use TF32. `outer_tf32` says the same if PyTorch's
+    switch for matrix products does not, and is otherwise None.
     """
 
     inputs: Forms
@@ -48,7 +48,7 @@ class Signature(NamedTuple):
     reverse: bool
     device: torch.device
     tf32: bool
-    own_tf32: bool
+    outer_tf32: bool | None
 
 
 class Plan:
@@ -83,7 +83,7 @@ class Plan:
         learnt = any(initial is not None for _, initial in graph.states.values())
         self.starts_from_parameters = signature.state is None and learnt
 
-        outside = Outside(graph, signature.device, signature.tf32 if signature.own_tf32 else None)
+        outside = Outside(graph, signature.device, signature.outer_tf32)
         self.feeds = [
             _feed(port, outside.matrices(held) if isinstance(held, list) else outside.columns(held))
             for port, held in loop.feeds.items()

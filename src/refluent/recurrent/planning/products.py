@@ -29,6 +29,8 @@ def lower(lowering: Lowering, call: Call) -> list[Tensor] | None:
         product = multiply(layouts, lowering.layout(left), right, transposed=True)
     elif lowering.is_shared(left) and len(right.shape) > 1:
         product = multiply(layouts, lowering.layout(right).mT, left, transposed=False).mT
+    elif stack := lowering.stack_for_each_row(right):
+        product = multiply(layouts, lowering.layout(left), stack, transposed=True)
     elif len(result.shape) == 3 and result.shape[1:] == (1, 1):  # A dot product in each row.
         factors = [lowering.layout(left), lowering.layout(right).mT]
         terms = layouts.pointwise(factors, result.dtype, operator.mul)
@@ -57,7 +59,8 @@ def multiply(layouts: Layouts, operand: Tensor, weight: Traced, transposed: bool
     if len(weight.shape) == 3 and weight.shape[0] != 1:
         # Each row must meet each matrix of the stack once, and in order.
         order = lay_out(np.arange(blocks)[:, None]) // (layouts.batch + 1)
-        if blocks != weight.shape[0] or (np.arange(blocks) != order.flatten(1).numpy().T).any():
+        meets = np.arange(len(order)) % weight.shape[0]
+        if blocks != weight.shape[0] or (meets != order.flatten(1).numpy().T).any():
             raise RowsMeet
     whole = Matrix(weight, transposed, blocks, np.empty(0), np.empty(0))
     outputs = np.arange(whole.sizes[0])

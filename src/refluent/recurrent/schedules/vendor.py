@@ -29,6 +29,17 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
+def missing_feature(layer: nn.RNNBase, sequences: Sequences) -> str | None:
+    if sequences.resets is not None:
+        return "resets"
+    if torch.version.hip and not sequences.inputs[0].is_cpu:
+        if layer.proj_size:
+            return "proj_size on AMD"
+        if layer.training and layer.dropout:  # MIOpen's gradients are reported to be wrong.
+            return "trustworthy dropout on AMD"
+    return None
+
+
 def can_run(sequences: Sequences) -> bool:
     if torch.compiler.is_compiling() or modes.observer() or sequences.inputs[0].shape[1] == 0:
         return False

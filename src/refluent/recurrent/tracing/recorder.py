@@ -91,6 +91,10 @@ class Recorder(private.DispatchMode):
             self._remember(tensor, traced)
         return traced
 
+    def forget_tensors(self) -> None:
+        """Frees their autograd graph, which would tie the cell's parameters to today's stream."""
+        self._known.clear()
+
     @contextmanager
     def paused(self) -> Iterator[None]:
         before, self._paused = self._paused, True

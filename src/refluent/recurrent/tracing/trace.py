@@ -91,12 +91,14 @@ def calls_behind(tensors: list[Traced], calls: list[Call]) -> list[Call]:
 def replace_in_arguments(
     kind: type, replace: Callable[[Any], Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
-    def visit(argument: Any) -> Any:
-        if type(argument) in (list, tuple):
-            return type(argument)([visit(item) for item in argument])
-        return replace(argument) if isinstance(argument, kind) else argument
+    replaced = {name: _replaced(kind, replace, value) for name, value in kwargs.items()}
+    return _replaced(kind, replace, list(args)), replaced
 
-    return [visit(argument) for argument in args], {k: visit(v) for k, v in kwargs.items()}
+
+def _replaced(kind: type, replace: Callable[[Any], Any], argument: Any) -> Any:
+    if type(argument) in (list, tuple):
+        return type(argument)([_replaced(kind, replace, item) for item in argument])
+    return replace(argument) if isinstance(argument, kind) else argument
 
 
 def as_list(results: Any) -> list[Any]:

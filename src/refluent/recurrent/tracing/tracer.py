@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from refluent import _torch_private as private
 from refluent.recurrent import nests
 from refluent.recurrent.cell import Cell
 from refluent.recurrent.errors import Unfusable
@@ -111,9 +112,9 @@ class Tracer:
                 except Exception as error:
                     reason = f"on a batch of {batch} it raised {type(error).__name__}: {error}"
                     raise CellFailed(reason) from error
-        ends = []
-        for tensors, structure in map(nests.flatten, (state, y)):
-            ends.append(([recorder.traced(watcher.stand_in(t)) for t in tensors], structure))
+            ends = []
+            for tensors, structure in map(nests.flatten, (state, y)):
+                ends.append(([recorder.traced(watcher.stand_in(t)) for t in tensors], structure))
         calls = calls_behind(ends[0][0] + ends[1][0], recorder.calls)
         return Trace(batch, calls, *ends[0], *ends[1]), watcher.conditions
 
@@ -131,13 +132,15 @@ class Tracer:
 
 @contextmanager
 def _undisturbed(recorder: Recorder) -> Iterator[None]:
-    """Keeps tracing apart from the caller's checkpointing and from autocast's cached weights."""
+    """Keeps tracing apart from checkpointing, Dynamo and autocast's cached weights."""
 
     def save(tensor: Tensor) -> Tensor:
         with recorder.paused():
             return tensor.detach()
 
     with ExitStack() as stack:
+        stack.enter_context(private.without_compiling())
+        stack.callback(recorder.forget_tensors)
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(save, lambda saved: saved))
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
