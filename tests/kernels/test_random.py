@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 from support.random_kernels.checks import Disagreement, check
 from support.random_kernels.generator import generate
+from support.scripts import run_python
 
 
 @pytest.mark.parametrize("seed", range(2, 10))
@@ -17,3 +18,7 @@ def test_a_race_does_not_pass():
     racing = replace(program, source=program.source.replace("result[i] =", "result[0] = i +"))
     with pytest.raises(Disagreement, match="interpreter"):
         check(racing, "cpu", 0)
+
+
+def test_the_command_for_long_runs():
+    assert "{'agreed': 1}" in run_python("-m", "support.random_kernels", 3, 1).stdout

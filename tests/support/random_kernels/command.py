@@ -1,0 +1,62 @@
+"""Checks the random kernels of a range of seeds, and prints each one's outcome as it comes."""
+
+import argparse
+import faulthandler
+import os
+import sys
+import tempfile
+import time
+import traceback
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import torch
+from support.random_kernels.checks import Disagreement, Inconclusive, check
+from support.random_kernels.generator import generate
+from support.random_kernels.shrinking import shrink
+
+_SEEDS_PER_PROCESS = 400  # Compiled code is never unloaded.
+_PATIENCE = 1800  # Seconds for one seed.
+
+
+def outcome(options, seed):
+    """A word for how it went, and what there is to say about it."""
+    torch.set_num_threads(1)
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(_PATIENCE, exit=True)
+    program, run = generate(seed), partial(check, device=options.device, seed=seed)
+    try:
+        run(program)
+    except Inconclusive:
+        return "inconclusive", ""
+    except Disagreement as error:
+        if not options.shrink:
+            return "FAILED", " ".join(str(error).split())[:300]
+        return "FAILED", f"{''.join(traceback.format_exception(error))}\n{shrink(program, run)}"
+    return "agreed", ""
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m support.random_kernels", description=__doc__)
+    parser.add_argument("start", type=int, help="the first seed")
+    parser.add_argument("count", type=int, nargs="?", default=1, help="how many seeds")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--workers", type=int, default=1)
+    parser.add_argument("--shrink", action="store_true", help="print each failure, made small")
+    options = parser.parse_args()
+
+    seeds, counts, start = (
+        range(options.start, options.start + options.count),
+        Counter(),
+        time.time(),
+    )
+    pool = ProcessPoolExecutor(options.workers, max_tasks_per_child=_SEEDS_PER_PROCESS)
+    with tempfile.TemporaryDirectory() as os.environ["REFLUENT_CACHE_DIR"], pool:
+        for seed, (word, detail) in zip(
+            seeds, pool.map(partial(outcome, options), seeds), strict=True
+        ):
+            counts[word] += 1
+            print(seed, word, detail, flush=True)
+    print(f"{dict(counts)} in {time.time() - start:.0f} s")
+    sys.exit(counts["FAILED"] > 0)
