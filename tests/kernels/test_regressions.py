@@ -152,3 +152,19 @@ def test_a_tangent_may_need_an_input_that_the_gradient_does_not(device):
 
     run = writing(double_and_flag.forall(4), shape=(4, 2))
     check_derivatives(run, reference, doubles(4), torch.tensor([0, 1, 1, 0]), device=device)
+
+
+def test_an_array_whose_only_store_is_optimised_away_keeps_its_gradient(device):
+    @simt.jit
+    def never_clears(x, y):
+        i = simt.grid(1)
+        if i < 0:
+            x[i] = 0.0
+        y[i] = x[i] * x[i]
+
+    def run(x):
+        y = torch.empty_like(x)
+        never_clears.forall(4)(x, y)
+        return x, y
+
+    check_derivatives(run, lambda x: (x, x * x), doubles(4), device=device)

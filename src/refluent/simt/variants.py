@@ -90,13 +90,14 @@ class Variant:
         """The derivatives in these arrays, or the refusal to raise once one is needed."""
         if active not in self._families:
             try:
-                self._families.setdefault(active, Family(self.function, active))
+                family = Family(self.function, active, self.translation.writes)
+                self._families.setdefault(active, family)
             except DerivativeError as refusal:
                 self._families[active] = refusal
         return self._families[active]
 
     def executable(self, code: Function | Derived, target: Target, any_grid: bool) -> Executable:
-        key = (id(code), target, any_grid)  # Whatever is passed here lives as long as this does.
+        key = (code, target, any_grid)
         if key not in self._executables:
             function, sums = code, []
             if isinstance(code, Derived):

@@ -38,6 +38,8 @@ class Kind(Enum):
     COTANGENT = auto()  # That of an argument as the kernel left it, or zeros if it only read it.
     ZEROS = auto()
 
+    __hash__ = object.__hash__  # Enum's own is slow, and each launch looks these up.
+
 
 @dataclass(frozen=True)
 class Role:
@@ -48,7 +50,7 @@ class Role:
     directions: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Derived:
     """A derivative's kernel. Besides the journal, its global arrays are those in `roles`."""
 
@@ -74,11 +76,15 @@ class Derived:
 
 
 class Family:
-    """The derivatives of `kernel` in the arrays `active`. Raises `DerivativeError` to refuse."""
+    """The derivatives of `kernel` in the arrays `active`. Raises `DerivativeError` to refuse.
 
-    def __init__(self, kernel: Function, active: Collection[Array]) -> None:
+    The arrays in `changed` come with cotangents, even those whose stores were optimised away.
+    """
+
+    def __init__(
+        self, kernel: Function, active: Collection[Array], changed: Collection[Array]
+    ) -> None:
         self.active = [x for x in kernel.params if x in active]
-        changed = {op.array for op in kernel.body.walk() if op.name in WRITES}
         self.outputs = [x for x in kernel.params if x in changed and x.dtype.is_float]
         kernel = localise_atomics(kernel)
         refuse_unsound(kernel, Activity(kernel, active, self.outputs), neighbour_reads(kernel))

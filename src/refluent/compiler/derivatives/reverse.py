@@ -49,7 +49,7 @@ def reverse(function: Function, inputs: Collection[Array], outputs: Collection[A
     """`function` must be converged and repeatable, with its loops labelled."""
     memory = Memory(function)
     activity = Activity(memory.function, inputs, outputs)
-    shadows = Shadows(memory.function, activity, inputs)
+    shadows = Shadows(memory.function, activity, inputs, outputs)
     b = _Sweep(memory, activity, shadows)
     shadows.clear(b)
     b.block.ops += FirstRun(memory).run(memory.function).body.ops
@@ -74,7 +74,7 @@ def pullback(function: Function, wanted: Sequence[bool]) -> Function:
     outputs = [result for result in function.body.results if result.type.is_float]
     seeds = [Value(output.type) for output in outputs]
     activity = Activity(function, inputs, outputs)
-    b = _Sweep(Memory(function), activity, Shadows(function, activity, ()))
+    b = _Sweep(Memory(function), activity, Shadows(function, activity))
     found = b.sweep(function.body, b.seeded(outputs, seeds))
     b.block.results = tuple(found.get(param) or zero(param.type) for param in inputs)
     return optimise(replace(function, params=(*function.params, *seeds), body=b.block))

@@ -21,7 +21,14 @@ class Shadows:
     thread whose operand equals it takes the cotangent, and of several such threads only one.
     """
 
-    def __init__(self, function: Function, activity: Activity, wanted: Collection[Array]) -> None:
+    def __init__(
+        self,
+        function: Function,
+        activity: Activity,
+        wanted: Collection[Array] = (),
+        seeded: Collection[Array] = (),
+    ) -> None:
+        """The shadows of `wanted` are results, and those of `seeded` do not start at zero."""
         loads: dict[Array, list[Op]] = {}
         writes: dict[Array, list[Op]] = {}
         for op in function.body.walk():
@@ -47,7 +54,7 @@ class Shadows:
                 if ownership.private(reading):
                     self._own_loads.add(array)
             if array.space is Space.GLOBAL:
-                only_read = array not in writes
+                only_read = array not in seeded and array not in writes
                 only_stored = not reading and array not in wanted and writing == writes[array]
                 if (only_read or only_stored) and ownership.distinct(reading or writing):
                     self._once.add(array)
