@@ -4,6 +4,9 @@
 // With few rows and large weights it is better that each keeps a share of the weights in its cache,
 // and then the threads meet at every product.
 
+// The work on so few rows takes less time than another meeting of the threads.
+#define MOST_ROWS_ALONE 4
+
 typedef void Task(void *data, i64 index);
 
 // `schedule.py` fills this in, word by word.
@@ -43,14 +46,16 @@ static void pack_share(void *data, i64 thread) {
 static void work_on_rows(const Group *group, i64 first, i64 end) {
     const Run *run = group->run;
     RowWork *work = run->work[group->stage + 1];
-    for (i64 row = first; row < end; row++)
-        work(run->tensors, group->scratch + row * run->row_pitch, group->step, group->first_row + row);
+    for (i64 row = first; row < end; row++) {
+        real *scratch = group->scratch + row * run->row_pitch;
+        work(run->tensors, scratch, group->step, group->first_row + row);
+    }
 }
 
 static void work_on_share(void *data, i64 thread) {
     const Group *group = data;
-    i64 threads = group->run->threads;
-    work_on_rows(group, share(group->rows, threads, thread), share(group->rows, threads, thread + 1));
+    i64 rows = group->rows, threads = group->run->threads;
+    work_on_rows(group, share(rows, threads, thread), share(rows, threads, thread + 1));
 }
 
 static void multiply_share(void *data, i64 thread) {
@@ -69,7 +74,8 @@ static void multiply_share(void *data, i64 thread) {
 static void run_stage(Group *group, i64 stage) {
     const Run *run = group->run;
     group->stage = stage;
-    if (run->shares_products && group->rows > TILE_ROWS) run->parallel(work_on_share, group, run->threads);
+    bool shares_rows = run->shares_products && group->rows > MOST_ROWS_ALONE;
+    if (shares_rows) run->parallel(work_on_share, group, run->threads);
     else work_on_rows(group, 0, group->rows);
 
     group->first_panel = group->end_panel;

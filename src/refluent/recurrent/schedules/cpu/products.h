@@ -79,8 +79,8 @@ RF_INLINE i64 multiply_strips(int rows, int columns, const Panel *panel, const r
                               real *scratch, i64 row_pitch, i64 count, i64 first, i64 end) {
     // A last strip of one column would leave the processor waiting for its few sums.
     for (; first + columns <= end && !(columns == 3 && first + 4 == end); first += columns)
-        for (i64 row = 0; row < count; row += rows)
-            multiply_tile(rows, columns, panel, packed, scratch + row * row_pitch, row_pitch, first);
+        for (real *row = scratch; row < scratch + count * row_pitch; row += rows * row_pitch)
+            multiply_tile(rows, columns, panel, packed, row, row_pitch, first);
     return first;
 }
 

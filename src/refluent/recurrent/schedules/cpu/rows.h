@@ -9,5 +9,6 @@ typedef struct {
 // One stage's work on one row, whose vectors are in `scratch`.
 typedef void RowWork(const Tensor *restrict tensors, real *restrict scratch, i64 step, i64 row);
 
-#define FEATURES(type, tensor) \
-    ((type *)tensors[tensor].data + step * tensors[tensor].strides[0] + row * tensors[tensor].strides[1])
+// Within row work, where this step and row of tensor `n` start.
+#define FEATURES(type, n) \
+    ((type *)tensors[n].data + step * tensors[n].strides[0] + row * tensors[n].strides[1])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Sequence as Tensors
 
@@ -37,14 +38,16 @@ class StepwiseRunner:
         self.program, self.backend = program, device_for(device)
         self.layout = Layout(program, lambda weight: _factor_dtype(weight, program.dtype, device))
         self.kernels = [LoadedKernel.of(x, self.backend) for x in build_kernels(self.layout)]
+        self.multiplies_float32 = torch.float32 in (x.dtype for x in self.layout.operands.values())
 
     def __call__(self, tensors: Tensors[torch.Tensor], steps: int, batch: int) -> None:
         if not tensors:
             return
         device, size = tensors[0].device, self.layout.workspace_bytes(batch)
         make = functools.partial(Workspace, self.layout, self.kernels, self.backend, device, batch)
+        switch = tf32_products if self.multiplies_float32 else contextlib.nullcontext
         # Kept buffers must not be inference tensors, which no later training call could write.
-        with torch.inference_mode(False), torch.no_grad(), tf32_products(self.program.allow_tf32):
+        with torch.inference_mode(False), torch.no_grad(), switch(self.program.allow_tf32):
             if isinstance(self.backend, GpuDevice) and self.suits_graphs(size, device):
                 kept = graphs.graphed_workspace((self, batch), self.backend, size, make)
                 kept.run(tensors, steps)
