@@ -80,6 +80,9 @@ def _cubin_launcher(path):
 
 def numba_launch(kernel, grid, block, tensors):
     """Launches the same source under numba-cuda, on arrays that are wrapped once beforehand."""
+    import numpy as np
+
+    vars(np).setdefault("row_stack", np.vstack)  # numba-cuda still looks for it in NumPy 2.5.
     from numba import cuda
 
     same_source = types.FunctionType(kernel.__code__, {**kernel.__globals__, "simt": cuda})

@@ -26,7 +26,7 @@ def graphed(function):
     return graph.replay
 
 
-def milliseconds(contenders, device, rounds=7, batch_ms=3.0):
+def milliseconds(contenders, device, rounds=7, batch_ms=15.0):
     """Median time of each function in a dict. They take turns, so that drift hits all alike.
 
     A turn is as many calls in a row as fill `batch_ms`, which hides the cost of waiting for a GPU.

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+pytest_plugins = ["support.cross_compiling"]
+
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
 

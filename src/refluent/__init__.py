@@ -1,19 +1,118 @@
-"""Refluent: write the forward pass, and get it differentiated, fused and fast inside PyTorch."""
+"""Write the forward pass; get it differentiated, fused and fast inside PyTorch."""
 
-import importlib
-from typing import Any
+from refluent import simt
+from refluent.compiler.errors import (
+    CompileError,
+    DerivativeError,
+    LaunchError,
+    RaceError,
+    RefluentError,
+    ToolchainError,
+)
+from refluent.gradients import gradient, jacobian, value_and_gradient
+from refluent.layers import (
+    BatchNorm,
+    Chain,
+    Conv,
+    ConvTranspose,
+    CrossCor,
+    Dense,
+    GlobalMaxPool,
+    GlobalMeanPool,
+    Maxout,
+    MaxPool,
+    MeanPool,
+    Parallel,
+    Scale,
+    SkipConnection,
+    last_state,
+    outputs,
+    outputsize,
+)
+from refluent.losses import binary_focal_loss, contrastive_loss, dice_loss, focal_loss, tversky_loss
+from refluent.recurrent import (
+    GRU,
+    LSTM,
+    RNN,
+    Bidirectional,
+    FusionError,
+    FusionWarning,
+    Recurrence,
+    RecurrenceError,
+    swap_recurrent,
+)
+from refluent.saving import LoadError, load, save
+from refluent.training import (
+    EarlyStopping,
+    History,
+    NonFiniteError,
+    Run,
+    every_epoch,
+    throttle,
+    train,
+)
+from refluent.tree import bf16, cpu, f16, f32, f64, fmap, gpu, to
 
-_PARTS = ("layers", "losses", "tree", "gradients", "training", "saving", "recurrent")
+__version__ = "0.1.0"
 
-
-def __getattr__(name: str) -> Any:
-    if name in (*_PARTS, "simt", "compiler", "backends", "errors"):
-        return importlib.import_module(f"refluent.{name}")
-    for part in _PARTS:
-        try:
-            module = importlib.import_module(f"refluent.{part}")
-        except Exception:
-            continue
-        if name in getattr(module, "__all__", ()):
-            return getattr(module, name)
-    raise AttributeError(name)
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "BatchNorm",
+    "Bidirectional",
+    "Chain",
+    "CompileError",
+    "Conv",
+    "ConvTranspose",
+    "CrossCor",
+    "Dense",
+    "DerivativeError",
+    "EarlyStopping",
+    "FusionError",
+    "FusionWarning",
+    "GlobalMaxPool",
+    "GlobalMeanPool",
+    "History",
+    "LaunchError",
+    "LoadError",
+    "MaxPool",
+    "Maxout",
+    "MeanPool",
+    "NonFiniteError",
+    "Parallel",
+    "RaceError",
+    "Recurrence",
+    "RecurrenceError",
+    "RefluentError",
+    "Run",
+    "Scale",
+    "SkipConnection",
+    "ToolchainError",
+    "bf16",
+    "binary_focal_loss",
+    "contrastive_loss",
+    "cpu",
+    "dice_loss",
+    "every_epoch",
+    "f16",
+    "f32",
+    "f64",
+    "fmap",
+    "focal_loss",
+    "gpu",
+    "gradient",
+    "jacobian",
+    "last_state",
+    "load",
+    "outputs",
+    "outputsize",
+    "save",
+    "simt",
+    "swap_recurrent",
+    "throttle",
+    "to",
+    "train",
+    "tversky_loss",
+    "value_and_gradient",
+]

@@ -53,6 +53,11 @@ def never_compiled(function: Any) -> Any:
     return function
 
 
+def plain_apply(function: Any) -> Any:
+    """An autograd function's `apply`, without the part that looks for torch.func's wrappers."""
+    return super(torch.autograd.Function, function).apply
+
+
 def outer_forward_mode() -> Any:
     """A context in which a `jvp` method's own arithmetic is seen by an enclosing `jvp`."""
     return torch.autograd.forward_ad._set_fwd_grad_enabled(True)
@@ -162,6 +167,22 @@ def rebind_scheduler_watch(optimizer: Any) -> None:
 def raw_stream_getter() -> Callable[[int], int]:
     """A function from a GPU's index to its current stream's handle, with no `Stream` object."""
     return torch._C._cuda_getCurrentRawStream
+
+
+def is_implicit(tensor: torch.Tensor) -> bool:
+    """Whether its values are not those in its memory, as autograd's zeros and negations can be."""
+    return tensor._is_zerotensor() or tensor.is_neg()
+
+
+def map_batched_gradients(function: Callable[..., Any], tensors: list[Any]) -> list[torch.Tensor]:
+    """Calls `function` on each sample of what `is_grads_batched` made, and batches its results."""
+    level = torch._C._vmapmode_increment_nesting() - 1
+    torch._C._vmapmode_decrement_nesting()
+    batched = next(x for x in tensors if is_batched_gradient(x))
+    count = len(torch._remove_batch_dim(batched, level, 1, 0))
+    samples = zip(*(torch._remove_batch_dim(x, level, count, 0) for x in tensors), strict=True)
+    results = zip(*(function(sample) for sample in samples), strict=True)
+    return [torch._add_batch_dim(torch.stack(result), 0, level) for result in results]
 
 
 def is_wrapper_subclass(tensor: torch.Tensor) -> bool:

@@ -13,6 +13,6 @@ def summing(request, device, monkeypatch):
         pytest.skip("a GPU always has them")
 
     def lower(function, is_gpu):
-        return lowering.lower(lowering.gather_sums(function), is_gpu=is_gpu)
+        return lowering.lower(lowering.cooperate(function), is_gpu=is_gpu)
 
     monkeypatch.setattr(executable, "lower", lower)

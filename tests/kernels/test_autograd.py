@@ -206,3 +206,12 @@ def test_empty_tensors_and_the_meta_device(device):
         u = torch.ones(n, device=place, requires_grad=True)
         step(u, 0.5).sum().backward()
         assert (u.grad.shape, u.grad.device) == (u.shape, u.device)
+
+
+def test_gradients_that_are_batched_or_implicitly_zero(device):
+    u, rate = doubles(4).to(device).requires_grad_(), doubles().to(device)
+    assert not torch.autograd.grad(step(u, rate).sgn().sum(), u)[0].any()
+    found, expected = (
+        torch.autograd.functional.jacobian(f, (u, rate), vectorize=True) for f in (step, advanced)
+    )
+    torch.testing.assert_close(found, expected)

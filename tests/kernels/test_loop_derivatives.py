@@ -41,7 +41,7 @@ def test_a_carried_product_through_zeros(device):
     check_derivatives(by_rows(kernel, 3), lambda x: x.prod(1), x, device=device)
 
 
-def test_nested_loops_whose_lengths_are_data(device):
+def test_nested_loops_whose_lengths_are_data(device, summing):
     def nest(x, lengths, i, tanh):
         state = x[i, 0]
         for j in range(lengths[i]):
@@ -93,7 +93,7 @@ def test_a_running_maximum_with_continue(device):
     check_derivatives(by_rows(kernel, 4), reference, doubles(4, 10), device=device)
 
 
-def test_compositing_with_break(device):
+def test_compositing_with_break(device, summing):
     @simt.jit
     def kernel(alpha, colour, y):
         i = simt.grid(1)

@@ -18,6 +18,7 @@ from refluent.compiler.dtypes import BOOL, F32, F64, I32, I64, U64, DType
 from refluent.compiler.ir import (
     COLLECTIVES,
     FOREVER,
+    STREAMING,
     TRUE,
     Array,
     Block,
@@ -42,6 +43,7 @@ _WRAPPING = frozenset({"add", "sub", "mul", "neg", "shl"})  # C++ leaves their o
 _OWN_VERSIONS = {"fmod": "rf_fmod"}
 _APPROXIMATE = {name: f"rf_fast_{name}" for name in ("tanh", "sigmoid", "exp", "div")}
 _PRINTF_FORMATS = {BOOL: "%s", I32: "%d", I64: "%lld", U64: "%llu", F32: "%.7g", F64: "%.16g"}
+_STREAM_UNROLL = 16
 _MOST_PRINTF_VALUES = 32
 
 
@@ -301,6 +303,8 @@ class _Printer:
             self.write(f"{self.typed(result)} = {self.name(value)};")
         counter = self.name(iteration)
         test = "" if count == FOREVER else f"{counter} < {self.name(count)}"
+        if op.attr == STREAMING:
+            self.write(f"#pragma unroll {_STREAM_UNROLL}")
         with self.braces(f"for ({self.typed(iteration)} = 0; {test}; ++{counter})"):
             if count == FOREVER and self.check_numbers and self.communicates:
                 self.write(f"if (rf_abandoned(faults, {counter})) return;")

@@ -47,6 +47,9 @@ ATOMICS = ("add", "max", "min", "nanmax", "nanmin", "and", "or", "xor", "inc", "
 # the block, a thread gets its own value.
 SHUFFLES = ("index", "up", "down", "xor")
 
+# The `attr` of a short loop that only loads and computes, so that its loads can run far ahead.
+STREAMING = "streaming"
+
 ACCESSES = frozenset({"load", "store", "atomic"})
 BLOCK_COLLECTIVES = frozenset({"barrier", "block_count"})
 WARP_COLLECTIVES = frozenset({"warp_barrier", "ballot", "shuffle"})

@@ -38,7 +38,7 @@ def launch_in_place(launch: Differentiation, tensors: Tensors) -> None:
     # PyTorch differentiates an in-place operation on a view rightly only if that comes first.
     ordered = [_writable(tensors[array]) for array in plan.outputs]
     ordered += [tensors[array] for array in read]
-    _InPlace.apply(*ordered, *saved.values(), (launch, tensors, read))
+    _apply_in_place(*ordered, *saved.values(), (launch, tensors, read))
 
 
 def launch_through_copies(launch: Differentiation, tensors: Tensors) -> None:
@@ -120,6 +120,8 @@ class _InPlace(torch.autograd.Function):
         gradients = evaluate(launch, Form(inputs, notes, cotangents))
         return (*map(gradients.get, ctx.arrays), *[None] * (len(inputs) + 1))
 
+
+_apply_in_place = _torch_private.plain_apply(_InPlace)
 
 # A launch saves its inputs without copying them, and leaves a note on their storage. A later launch
 # that is about to overwrite that storage first gives each such reader a copy. If anything else

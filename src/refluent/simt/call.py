@@ -31,10 +31,12 @@ class Call:
     def executable(self, code: Function | Derived) -> Executable | None:
         """`None` if there is nothing to run: no thread, or no memory."""
         plan = self.plan
-        if plan.backend is None or 0 in plan.geometry.grid:
-            return None
-        return plan.variant.executable(code, plan.backend.target, plan.any_grid)
+        if code not in plan.executables and plan.backend and plan.geometry.blocks:
+            target = plan.backend.target
+            plan.executables[code] = plan.variant.executable(code, target, plan.any_grid)
+        return plan.executables.get(code)
 
     def launch(self, code: Function | Derived, scalars: Scalars, tensors: Tensors) -> None:
-        if (executable := self.executable(code)) and self.plan.backend:
-            executable.launch(self.plan.backend, self.plan.geometry, scalars, tensors)
+        plan = self.plan
+        if (executable := plan.executables.get(code) or self.executable(code)) and plan.backend:
+            executable.launch(plan.backend, plan.geometry, scalars, tensors)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
+from refluent import _torch_private
 from refluent.compiler.derivatives import Derived, Family, Kind, Role
 from refluent.compiler.derivatives.gather import Coverage
 from refluent.compiler.derivatives.tape import TapeLayout, bound_lengths
@@ -14,6 +16,8 @@ from refluent.compiler.ir import Array, Const, Value
 from refluent.simt.call import Call
 from refluent.simt.executable import Scalars, Tensors, allocate_tapes, bytes_per_thread
 from refluent.simt.signature import TORCH_DTYPES
+
+Blank = Callable[[], torch.Tensor]
 
 # Up to this many bytes for each thread, a bound on the tapes is used without counting.
 _MOST_BYTES_UNCOUNTED = 2**16
@@ -87,7 +91,7 @@ class Differentiation:
             elif array in untouched:
                 results[array] = untouched[array].clone()
             else:
-                results[array] = self._zeros(array, array)
+                results[array] = self._blank(array, array)()
         return results
 
     def _run(
@@ -100,12 +104,9 @@ class Differentiation:
     ) -> Tensors:
         scalars, tensors = self.call.scalars.copy(), {}
         sources = {Kind.INPUT: inputs, Kind.WINNERS: notes, Kind.COTANGENT: cotangents}
-        for array, role in derived.roles.items():
+        for array, role, copy, blank in self._provisions(derived):
             source = _source(role, sources, directions)
-            if source is None:
-                tensors[array] = self._zeros(array, role.of, derived.coverages.get(array))
-            else:
-                tensors[array] = _conform(source, array, array in derived.written, scalars)
+            tensors[array] = blank() if source is None else _conform(source, array, copy, scalars)
         if executable := self.call.executable(derived):
             if executable.tapes.lengths:
                 scalars |= self._tape_lengths(executable.tapes, inputs, notes)
@@ -117,16 +118,23 @@ class Differentiation:
             self.call.launch(derived, scalars, tensors)
         return tensors
 
-    def _zeros(self, array: Array, like: Array, stored: Coverage | None = None) -> torch.Tensor:
-        """Left unset if the launch will store every element."""
+    def _provisions(self, derived: Derived) -> list[tuple[Array, Role, bool, Blank]]:
+        """Each array, its role, whether it is written, and what makes it if nothing is given."""
+        known = self.call.plan.provisions
+        if derived not in known:
+            known[derived] = [
+                (x, role, x in derived.written, self._blank(x, role.of, derived.coverages.get(x)))
+                for x, role in derived.roles.items()
+            ]
+        return known[derived]
+
+    def _blank(self, array: Array, like: Array, stored: Coverage | None = None) -> Blank:
+        """Makes zeros, or leaves the memory unset if the launch will store every element."""
         plan = self.call.plan
-        fixed = [size.value for size in array.shape if isinstance(size, Const)]
-        dtype = TORCH_DTYPES[array.dtype]
-        shape = plan.shapes.get(like, fixed)
-        make = (
-            torch.empty if stored and stored.is_whole(shape, plan.geometry.extents) else torch.zeros
-        )
-        return make(shape, dtype=dtype, device=plan.device)
+        shape = plan.shapes.get(like, [x.value for x in array.shape if isinstance(x, Const)])
+        covered = stored and stored.is_whole(shape, plan.geometry.extents)
+        make = torch.empty if covered else torch.zeros
+        return partial(make, shape, dtype=TORCH_DTYPES[array.dtype], device=plan.device)
 
     def _tape_lengths(self, layout: TapeLayout, inputs: Tensors, notes: Tensors) -> Scalars:
         """Bounded from the launch's sizes if that is good enough, else counted on the device."""
@@ -176,7 +184,7 @@ class Differentiation:
                 self.call.launch(journal.writer, scalars, tensors | notes)
                 return notes
             writer, counts = journal.counting_writer
-            found = self._zeros(counts, counts)
+            found = self._blank(counts, counts)()
             self.call.launch(writer, scalars, tensors | notes | {counts: found})
             needed = dict(zip(layout.lengths, found.tolist(), strict=True))
             if all(count <= scalars[length] for length, count in needed.items()):
@@ -212,7 +220,7 @@ def _source(
 def _conform(source: torch.Tensor, array: Array, copy: bool, scalars: Scalars) -> torch.Tensor:
     """`source` in the type and layout that `array` was compiled for."""
     dtype, strides = TORCH_DTYPES[array.dtype], array.strides
-    if copy or source.dtype is not dtype or source.is_neg():
+    if copy or source.dtype is not dtype or _torch_private.is_implicit(source):
         source = source.to(dtype, memory_format=torch.contiguous_format, copy=True)
     elif strides is None or (isinstance(strides[-1], Const) and source.stride(-1) != 1):
         source = source.contiguous()

@@ -57,21 +57,23 @@ class Executable:
             added_to = only_added_to(function)
             function, self.copies = spread(function, [x for x in sums if x in added_to])
         self.lowered = lower(function, is_gpu=target.is_gpu)
+        self._params: list[tuple[Any, bool]] = [
+            (x, isinstance(x, Array)) for x in self.lowered.params
+        ]
         self._loaded: dict[Device, Launch] = {}
 
     def launch(
-        self, device: Device, geometry: Geometry, scalars: Scalars, tensors: Tensors
+        self,
+        device: Device,
+        geometry: Geometry,
+        scalars: Scalars,
+        tensors: Tensors,
+        named: bool = False,
     ) -> None:
         """Adds to `scalars`, which must hold the tapes' lengths already."""
-        if _torch_private.profiling():
+        if _torch_private.profiling() and not named:
             with torch.profiler.record_function(self.name):
-                self._launch(device, geometry, scalars, tensors)
-        else:
-            self._launch(device, geometry, scalars, tensors)
-
-    def _launch(
-        self, device: Device, geometry: Geometry, scalars: Scalars, tensors: Tensors
-    ) -> None:
+                return self.launch(device, geometry, scalars, tensors, named=True)
         if self.unordered and torch.are_deterministic_algorithms_enabled():
             _alert_not_deterministic(self.name, self.unordered)
         shared_bytes = self.lowered.static_bytes
@@ -102,8 +104,8 @@ class Executable:
         for length, array in self.lowered.lengths.items():
             scalars[length] = tensors[array].numel()
         return [
-            tensors[x].data_ptr() if isinstance(x, Array) else scalars[x]
-            for x in self.lowered.params
+            tensors[x].data_ptr() or _no_memory(x, tensors[x]) if is_array else scalars[x]
+            for x, is_array in self._params
         ]
 
     def _spread(
@@ -142,6 +144,16 @@ class Executable:
         for scalars[first] in range(0, geometry.blocks, wave):
             grid = (min(wave, geometry.blocks - scalars[first]), 1, 1)
             launch(grid, geometry.block, shared, self._arguments(scalars, tensors))
+
+
+def _no_memory(array: Array, tensor: torch.Tensor) -> int:
+    if tensor.numel():
+        raise LaunchError(
+            f"`{array.name}` has no memory: it is one of autograd's implicit zeros, or its storage "
+            "has been freed.",
+            remedy="Pass a clone of a gradient. Use a sharded parameter in its module's forward.",
+        )
+    return 0
 
 
 def _size(value: Value, scalars: Mapping[Value, int]) -> int:

@@ -23,6 +23,9 @@ _WITHOUT_EFFECT = frozenset(
     | {"launch_bounds", "lto"}
 )
 
+_MOST_REMEMBERED = 256
+_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, int, float, bool})
+
 Run = Callable[[Planner, Request, list[Any]], None]
 
 
@@ -32,6 +35,7 @@ class Launchable:
     def __init__(self, kernel: Kernel, run: Run) -> None:
         self._kernel = kernel
         self._run = run
+        self._launches: dict[Any, Launch] = {}
 
     def __getitem__(self, configuration: Any) -> Launch:
         """`[blocks, threads]`, then optionally a stream and the bytes of dynamic shared memory."""
@@ -41,8 +45,7 @@ class Launchable:
                 remedy="kernel.forall(n) chooses both, for n threads.",
             )
         blocks, threads, stream, shared_bytes = (*configuration, 0, 0)[:4]
-        request = Request.checked(blocks, threads, shared_bytes, forall=False)
-        return Launch(self._kernel, self._run, request, stream)
+        return self._launch(blocks, threads, shared_bytes, False, stream)
 
     def forall(self, count: Any, tpb: Any = 0, stream: Any = 0, sharedmem: int = 0) -> Launch:
         """A thread for each of `count` elements, or for each element of a shape of up to 3 axes.
@@ -50,8 +53,24 @@ class Launchable:
         A kernel that asks only for `grid` gets exactly these threads. One that looks at its block
         or at `gridsize` gets whole blocks, of `tpb` threads if given, and needs its usual guard.
         """
-        request = Request.checked(count, tpb, sharedmem, forall=True)
-        return Launch(self._kernel, self._run, request, stream)
+        return self._launch(count, tpb, sharedmem, True, stream)
+
+    def _launch(self, *configuration: Any) -> Launch:
+        remember = not configuration[-1] and not torch.compiler.is_compiling()
+        try:
+            if remember and configuration in self._launches:
+                return self._launches[configuration]
+        except TypeError:  # It holds a list.
+            remember = False
+        request = Request.checked(*configuration[:-1])
+        launch = Launch(self._kernel, self._run, request, configuration[-1])
+        if remember and len(self._launches) < _MOST_REMEMBERED and _is_immutable(configuration):
+            self._launches[configuration] = launch
+        return launch
+
+
+def _is_immutable(sizes: Any) -> bool:
+    return all(map(_is_immutable, sizes)) if isinstance(sizes, tuple) else isinstance(sizes, int)
 
 
 @dataclass(slots=True)
@@ -74,7 +93,8 @@ class Launch:
     @_torch_private.never_compiled
     def _eagerly(self, leaves: list[Any]) -> None:
         planner = self.kernel.planner
-        if not self.stream and not any(map(foreign.is_foreign, leaves)):
+        plain = _PLAIN.issuperset(map(type, leaves)) or not any(map(foreign.is_foreign, leaves))
+        if plain and not self.stream:
             return self.run(planner, self.request, leaves)
         with foreign.on_stream(self.stream), foreign.adopted(planner, self.request, leaves) as ours:
             return self.run(planner, self.request, ours)
@@ -132,7 +152,11 @@ class Kernel(DeviceFunction, Launchable):
                 raise LaunchError(reason, self.position) from None
             bound.apply_defaults()
             arguments = tuple(bound.arguments.values())
-        return signature.leaves(arguments)
+        return (
+            list(arguments)
+            if _PLAIN.issuperset(map(type, arguments))
+            else signature.leaves(arguments)
+        )
 
 
 @overload

@@ -6,7 +6,7 @@ derivative of one member, in any argument and either mode, is made of other memb
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -45,11 +45,22 @@ class Form(NamedTuple):
 @_torch_private.never_compiled
 def evaluate(launch: Differentiation, form: Form) -> Tensors:
     """The written arrays, or their tangents, or the active arrays' gradients."""
+    given = (form.cotangents or {}, *form.directions)
+    if any(_torch_private.is_batched_gradient(x) for group in given for x in group.values()):
+        return _evaluate_each(launch, form)
     if not (form.is_kernel or torch.is_grad_enabled() or _torch_private.transforming()):
         return launch.derive(*form)
     tensors = form.flat()
     member = _Signature(launch, form.holding([None] * len(tensors)))
     return dict(zip(member.results, _Member.apply(member, *tensors), strict=False))
+
+
+def _evaluate_each(launch: Differentiation, form: Form) -> Tensors:
+    def of_sample(tensors: Sequence[torch.Tensor]) -> Iterable[torch.Tensor]:
+        return evaluate(launch, form.holding(tensors)).values()
+
+    results = _torch_private.map_batched_gradients(of_sample, form.flat())
+    return dict(zip(_Signature(launch, form).results, results, strict=True))
 
 
 class _Signature:

@@ -47,6 +47,9 @@ class Plan:
         self.shapes = {array: leaves[place].shape for place, array in self.arrays}
         self._sizes = dict(zip(self.variant.counts, self.geometry.counts, strict=True))
         self._byte_spans = {}
+        # Filled in by launches, for each kernel or derivative.
+        self.executables: dict[Any, Any] = {}
+        self.provisions: dict[Any, Any] = {}
         for place, array in self.arrays:
             tensor = leaves[place]
             self._sizes.update(zip(array.shape, tensor.shape, strict=True))

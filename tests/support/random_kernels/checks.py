@@ -62,7 +62,7 @@ def _rubbish(*shape, empty=torch.empty, **options):
 
 
 def _lower_with_gpu_sums(function, is_gpu):
-    return lowering.lower(lowering.gather_sums(function), is_gpu=is_gpu)
+    return lowering.lower(lowering.cooperate(function), is_gpu=is_gpu)
 
 
 def _check_with_some_data(program, device, stages):

@@ -1,62 +1,21 @@
-"""Makes lanes that count down from different numbers end together, instead of start together.
-
-The reverse of a loop counts down. Once aligned, its lanes are at the same step at the same time, as
-they were going forward, so the step is uniform and their accesses are consecutive.
-"""
+"""Aligns the loops of a gang's lanes that count down."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
 from refluent.backends.cpu.strides import UNIFORM, Stride, Strides
-from refluent.compiler.analysis.flow import contains, producer
-from refluent.compiler.ir import COLLECTIVES, TRUE, Const, Function, Op, Value
-from refluent.compiler.passes.rewrite import Rewriter, Values
+from refluent.compiler.ir import Function, Value
+from refluent.compiler.passes import countdowns
 
 
 def align_countdowns(kernel: Function, given: Mapping[Value, Stride]) -> Function:
     """The new operation `gang_max` gives the greatest value in any running lane."""
-    if not any(_countdowns(op) for op in kernel.body.walk()):
+    if not countdowns.has_countdowns(kernel):
         return kernel
-    return _Alignment(Strides(kernel.body, given)).run(kernel)
-
-
-def _countdowns(op: Op) -> list[Op]:
-    """The operations that compute `count - 1 - iteration` in a loop that never stops early."""
-    if op.name != "loop" or op.blocks[0].results[0] != TRUE:
-        return []
-    count, (body,) = op.operands[0], op.blocks
-    return [
-        inner
-        for inner in body.walk()
-        if inner.name == "sub"
-        and inner.operands[1] is body.params[0]
-        and producer(inner.operands[0], "add") == (count, Const(count.type, -1))
-    ]
-
-
-class _Alignment(Rewriter):
-    def __init__(self, strides: Strides) -> None:
-        super().__init__()
-        self.strides = strides
-        self.steps: dict[Op, Value] = {}
-
-    def rewrite(self, op: Op) -> Values:
-        if op in self.steps:
-            return (self.steps[op],)
-        countdowns = _countdowns(op)
-        if not countdowns or self.strides[op.operands[0]] == UNIFORM or contains(op, COLLECTIVES):
-            return super().rewrite(op)
-        count, *initial = self.all_new(op.operands)
-        (longest,) = self.emit("gang_max", (count,), (count.type,))
-
-        def body(iteration: Value, *carried: Value) -> Values:
-            step = self.term(longest) - 1 - iteration
-            self.steps.update(dict.fromkeys(countdowns, step.value))
-
-            def run() -> Values:
-                return self.inline(op.blocks[0], (count - step - 1).value, *carried)[1:]
-
-            return TRUE, *self.branch((step < count).value, run, lambda: carried)
-
-        return self.loop(longest, initial, body)
+    strides = Strides(kernel.body, given)
+    return countdowns.align_countdowns(
+        kernel,
+        lambda count: strides[count] != UNIFORM,
+        lambda b, count: b.emit("gang_max", (count,), (count.type,))[0],
+    )

@@ -1,7 +1,7 @@
 // What NVIDIA spells in its own way.
 
 #ifdef RF_MAX_THREADS
-#define RF_KERNEL extern "C" __global__ __launch_bounds__(RF_MAX_THREADS)
+#define RF_KERNEL extern "C" __global__ __launch_bounds__(RF_MAX_THREADS, 1)
 #else
 #define RF_KERNEL extern "C" __global__
 #endif

@@ -11,7 +11,10 @@ from refluent.backends.base import Compiled, Target
 from refluent.backends.gpu.compiler import RuntimeCompiler
 from refluent.backends.gpu.lanes import map_to_hardware
 from refluent.compiler.c_printer import KERNEL_NAME, print_kernel
-from refluent.compiler.ir import Function
+from refluent.compiler.ir import STREAMING, Function
+
+# Asked to fit just one block this large, a compiler spends registers on loads in flight.
+_ROOMY_BLOCK = 1024
 
 
 def symbol_of(kernel: Function) -> str:
@@ -45,6 +48,8 @@ class GpuTarget(Target):
     def compile(self, kernel: Function, threads: int | None = None) -> Compiled:
         """With `threads`, it uses few enough registers for blocks of that size."""
         options = [*self.options(contract=False), f"-D{KERNEL_NAME}={symbol_of(kernel)}"]
+        if any(op.attr == STREAMING for op in kernel.body.walk()):
+            threads = threads or _ROOMY_BLOCK
         if threads:
             options.append(f"-DRF_MAX_THREADS={threads}")
         return self._compile(print_kernel(map_to_hardware(kernel, self.lanes)), options)

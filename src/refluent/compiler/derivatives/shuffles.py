@@ -16,7 +16,7 @@ def unshuffle(b: Builder, mode: str, cotangent: Value, n: Value, uniform: bool) 
     source = lanes.named(mode, n)
     kept = lanes.exists(source).select(0, mine)  # A lane that named none read itself.
     if uniform and mode == "index":
-        return (kept + lanes.lane.eq(source).select(lanes.sum(mine), 0)).value
+        return (kept + lanes.lane.eq(source).select(lanes.reduce("add", mine), 0)).value
     if uniform:
         return (kept + lanes.fetch(_OPPOSITE[mode], mine, n)).value
 

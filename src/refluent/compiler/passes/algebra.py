@@ -24,6 +24,8 @@ def simpler(
         return _cast(b, ranges, operands[0], type)
     if name in ("neg", "not") and (inner := producer(operands[0], name)):
         return inner[0]
+    if name == "neg" and (factors := producer(operands[0], "scale")):
+        return b.apply("scale", b.apply("neg", factors[0]), factors[1])  # Which can join a sum.
     if len(operands) != 2:
         return None
     x, y = operands

@@ -10,13 +10,14 @@ from __future__ import annotations
 from refluent.compiler.analysis.flow import contains, producer
 from refluent.compiler.builder import Term
 from refluent.compiler.dtypes import I32, I64
-from refluent.compiler.ir import COLLECTIVES, TRUE, Function, Op, Value
+from refluent.compiler.ir import COLLECTIVES, STREAMING, TRUE, Function, Op, Value
 from refluent.compiler.passes.loops import defined_in, size
 from refluent.compiler.passes.rewrite import Rewriter, Values
 from refluent.compiler.primitives import PRIMITIVES
 
 _WITHOUT_EFFECT = frozenset({"if", "load", "check", *PRIMITIVES})
 _LARGEST_BODY = 300
+_LARGEST_STREAM = 48
 _DEEPEST_INDEX = 8
 
 
@@ -49,10 +50,15 @@ class _FastPaths(Rewriter):
     def with_lean_copy(self, loop: Op, plain_products: bool) -> Values:
         in_bounds, unchecked = self.test_ends(loop)
         copy = super().rewrite
+        ops = [op for op in loop.blocks[0].walk() if op not in unchecked]
+        is_stream = loop.blocks[0].results[0] == TRUE and len(ops) <= _LARGEST_STREAM
+        is_stream &= {op.name for op in ops} - {*PRIMITIVES} == {"load"}
 
         def lean() -> Values:
             self.unchecked, self.plain_products = unchecked, plain_products
             results = copy(loop)
+            if is_stream:
+                self.block.ops[-1].attr = STREAMING
             self.unchecked, self.plain_products = {}, False
             return results
 

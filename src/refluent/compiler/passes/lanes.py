@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from refluent.compiler.builder import Builder, Term
 from refluent.compiler.dtypes import I64
-from refluent.compiler.ir import BLOCK_SIZE, WARP, Const, Value
+from refluent.compiler.ir import BLOCK_SIZE, TRUE, WARP, Const, Value
 
 
 class Lanes:
@@ -32,8 +32,17 @@ class Lanes:
         fetched = self.builder.shuffle(mode, value.value, n)
         return self.exists(self.named(mode, n)).select(fetched, 0)
 
-    def sum(self, value: Term) -> Term:
-        """The warp's total, in every lane."""
+    def reduce(self, name: str, value: Term) -> Term:
+        """The warp's sum, or its maximum with 0, in every lane."""
         for distance in (16, 8, 4, 2, 1):
-            value = value + self.fetch("xor", value, Const(I64, distance))
+            value = value.apply(name, self.fetch("xor", value, Const(I64, distance)))
         return self.builder.term(self.builder.shuffle("index", value.value, Const(I64, 0)))
+
+    def reduce_present(self, name: str, value: Value) -> tuple[Term, Term]:
+        """The same over the lanes that have come this way, and whether this is the last of them.
+
+        It counts on `converge` afterwards, so that the other lanes pass partial results on.
+        """
+        (present,) = self.builder.emit("ballot", (TRUE,), (I64,))
+        from_me = self.builder.term(present) >> self.lane
+        return self.reduce(name, (from_me & 1).ne(0).select(value, 0)), from_me.eq(1)

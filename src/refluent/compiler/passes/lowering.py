@@ -7,12 +7,15 @@ from dataclasses import dataclass, replace
 
 from refluent.compiler.analysis.flow import uses
 from refluent.compiler.analysis.memory import storage
+from refluent.compiler.analysis.uniformity import IN_WARP, variations
 from refluent.compiler.dtypes import I32, I64
 from refluent.compiler.ir import COLLECTIVES, FOREVER, Array, Const, Function, Op, Space, Value
 from refluent.compiler.passes.converge import converge
+from refluent.compiler.passes.countdowns import align_countdowns, has_countdowns
 from refluent.compiler.passes.dead_code import remove_dead_code
 from refluent.compiler.passes.expand import expand
 from refluent.compiler.passes.fast_paths import add_fast_paths
+from refluent.compiler.passes.lanes import Lanes
 from refluent.compiler.passes.narrow import narrow
 from refluent.compiler.passes.pipeline import has_loops, optimise, tidy
 from refluent.compiler.passes.rewrite import Rewriter, Values
@@ -44,7 +47,7 @@ class Lowered:
 
 def lower(function: Function, *, is_gpu: bool) -> Lowered:
     if is_gpu:
-        function = gather_sums(function)
+        function = cooperate(function)
     if (together := converge(function, whole_block=not is_gpu)) is not function:
         function = tidy(together)
     function = tidy(narrow(function))
@@ -65,10 +68,18 @@ def lower(function: Function, *, is_gpu: bool) -> Lowered:
     )
 
 
-def gather_sums(function: Function) -> Function:
-    """Has threads that would add to one address sum among themselves first."""
-    gathered = sum_within_warps(transpose_sums(function))
-    return function if gathered is function else optimise(gathered)
+def cooperate(function: Function) -> Function:
+    """Has the threads of a GPU work together: in their sums, and in where their loops stand."""
+    changed = sum_within_warps(transpose_sums(function))
+    if has_countdowns(changed):
+        variation = variations(changed)
+        aligned = align_countdowns(
+            changed,
+            lambda count: bool(variation[count] & IN_WARP),
+            lambda b, count: Lanes(b).reduce_present("max", count)[0].value,
+        )
+        changed = converge(aligned)
+    return function if changed is function else optimise(changed)
 
 
 def lower_scalar(function: Function) -> Function:

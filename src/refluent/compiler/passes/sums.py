@@ -8,12 +8,12 @@ from dataclasses import replace
 from refluent.compiler.analysis.flow import uses
 from refluent.compiler.analysis.uniformity import AXES, variations
 from refluent.compiler.dtypes import I64
-from refluent.compiler.ir import BLOCK_SIZE, FOREVER, TRUE, WARP, Array, Function, Op, Space, Value
+from refluent.compiler.ir import BLOCK_SIZE, FOREVER, WARP, Array, Function, Op, Space, Value
 from refluent.compiler.passes.converge import converge
 from refluent.compiler.passes.lanes import Lanes
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
 
-MOST_COPIES = 64
+MOST_COPIES = 1024
 
 
 def plain_sums(function: Function) -> set[Op]:
@@ -42,8 +42,6 @@ def sum_within_warps(function: Function) -> Function:
 
 
 class _WarpSums(Rewriter):
-    """Counts on `converge`: lanes that would not be here must still pass partial sums on."""
-
     def __init__(self, sites: set[Op]) -> None:
         super().__init__()
         self.sites = sites
@@ -51,15 +49,12 @@ class _WarpSums(Rewriter):
     def rewrite(self, op: Op) -> Values:
         if op not in self.sites:
             return super().rewrite(op)
-        lanes = Lanes(self)
-        from_me = self.term(self.emit("ballot", (TRUE,), (I64,))[0]) >> lanes.lane
-        present = (from_me & 1).ne(0)
-        total = lanes.sum(present.select(self.new(op.operands[-1]), 0))
+        total, is_last = Lanes(self).reduce_present("add", self.new(op.operands[-1]))
 
         def add() -> None:
             self.like(op, (*self.all_new(op.indices), total.value))
 
-        self.branch(from_me.eq(1).value, add)  # The last lane that is present.
+        self.branch(is_last.value, add)
         return (zero(op.result.type),)
 
 

@@ -1,0 +1,64 @@
+"""Rules about the source as a whole."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SOURCE = Path(__file__).parent.parent / "src" / "refluent"
+FILES = sorted(SOURCE.rglob("*.py"))
+
+# A part may import itself and the parts on lower levels.
+LEVELS = [
+    {"compiler"},
+    {"_torch_private"},
+    {"backends", "tree"},
+    {"simt", "recurrent", "layers", "losses", "gradients", "saving"},
+    {"training"},
+    {"__init__", "__main__"},
+]
+LEVEL = {part: level for level, parts in enumerate(LEVELS) for part in parts}
+
+
+def imports(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{file} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("part", sorted(LEVEL))
+def test_imports_point_one_way(part):
+    files = [x for x in FILES if x.relative_to(SOURCE).parts[0].removesuffix(".py") == part]
+    assert files
+    for file in files:
+        for name in imports(file):
+            package, _, rest = name.partition(".")
+            other = rest.partition(".")[0]
+            assert (part, package) != ("compiler", "torch"), file
+            if package == "refluent" and other in LEVEL and other != part:
+                assert LEVEL[other] < LEVEL[part], f"{file} imports {name}"
+
+
+def test_every_part_has_a_level():
+    assert {x.relative_to(SOURCE).parts[0].removesuffix(".py") for x in FILES} == set(LEVEL)
+
+
+def test_private_pytorch_interfaces_stay_in_one_module():
+    private = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]|\._(version|base|parameters|modules)\b")
+    assert [x.name for x in FILES if private.search(x.read_text())] == ["_torch_private.py"]
+
+
+def test_importing_touches_no_device_and_no_compiler():
+    script = """
+import sys, torch, refluent
+late = ("refluent.backends.cpu", "refluent.backends.cuda", "refluent.backends.hip", "torch._dynamo")
+assert not torch.cuda.is_initialized()
+assert not [name for name in late if name in sys.modules], sys.modules.keys() & late
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=SOURCE.parent)
