@@ -7,7 +7,7 @@ from refluent.backends import device_for, target_named
 from refluent.compiler.errors import ToolchainError
 from refluent.recurrent.program import Product, Reduce, Sequence, Weight
 from refluent.recurrent.schedules.persistent import CLUSTER, GRID
-from refluent.recurrent.schedules.persistent.choice import Chip, cycles, fitting_layouts
+from refluent.recurrent.schedules.persistent.choice import Chip, fastest, fitting_layouts
 from refluent.recurrent.schedules.persistent.layout import Layout, Team
 from refluent.recurrent.schedules.persistent.phases import split_into_phases
 from refluent.recurrent.schedules.persistent.schedule import LoadedLayout
@@ -35,10 +35,6 @@ def example_in(precision, make, size):
     return make(size, dtype, allow_tf32=allow_tf32), tolerance
 
 
-def best_layout(program, chip, is_cluster, batch):
-    return min(fitting_layouts(program, chip, is_cluster), key=lambda layout: cycles(layout, batch))
-
-
 @pytest.fixture(params=[CLUSTER, GRID], ids=["cluster", "grid"])
 def schedule(request, gpu):
     if reason := request.param.refusal(lstm(8, torch.float16).program, gpu):
@@ -50,7 +46,7 @@ def schedule(request, gpu):
 @pytest.mark.parametrize(("target", "chip"), [("sm_90", H100), ("sm_80", A100)], ids=["90", "80"])
 def test_compiles_without_a_gpu(number, target, chip):
     example, _ = example_in(list(PRECISIONS)[number % len(PRECISIONS)], EXAMPLES[number], 100)
-    source = write_source(best_layout(example.program, chip, chip is H100, batch=64))
+    source = write_source(fastest(fitting_layouts(example.program, chip, chip is H100), batch=64))
     try:
         target_named(target).compiler  # noqa: B018
     except ToolchainError:
@@ -94,7 +90,7 @@ def test_what_fits_an_h100(make, size, dtype, in_cluster, in_grid):
 
 def test_all_batch_sizes_share_a_few_layouts():
     layouts = fitting_layouts(lstm(256, torch.float16).program, H100, is_cluster=True)
-    chosen = {min(layouts, key=lambda layout: cycles(layout, batch)) for batch in range(1, 513)}
+    chosen = {fastest(layouts, batch) for batch in range(1, 513)}
     assert 1 < len(chosen) <= 6
 
 
@@ -126,12 +122,12 @@ def test_any_size_and_batch(schedule, gpu, make, size, batch, precision):
     assert example.error(schedule.prepare(example.program, gpu), 6, batch, gpu) < tolerance
 
 
-@pytest.mark.parametrize(("tiles", "slabs"), [(1, 3), (2, 2), (4, 1)])
+@pytest.mark.parametrize("tiles", [2, 4])
 @pytest.mark.parametrize("make", [lstm_backward, step_programs.attention], ids=named)
-def test_teams_with_many_rows(schedule, gpu, make, tiles, slabs):
+def test_teams_with_many_rows(schedule, gpu, make, tiles):
     example, tolerance = example_in("float32", make, 70)
-    team = Team(schedule is CLUSTER, blocks=3, count=2, tiles=tiles, slabs=slabs)
-    layout = Layout(example.program, split_into_phases(example.program), team)
+    team = Team(schedule is CLUSTER, blocks=3, count=2, tiles=tiles)
+    layout = Layout(example.program, split_into_phases(example.program), team, A100.shared_bytes)
     assert example.error(LoadedLayout(layout, device_for(gpu)), 5, 77, gpu) < tolerance
 
 

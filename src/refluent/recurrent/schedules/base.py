@@ -28,7 +28,7 @@ class Schedule(Protocol):
     name: str
 
     def refusal(self, program: StepProgram, device: torch.device) -> str | None:
-        """Why this schedule cannot run `program` on `device`, or None. It compiles nothing."""
+        """Why this schedule cannot run `program` on `device`, or None. It is quick to answer."""
 
     def prepare(self, program: StepProgram, device: torch.device) -> Runner:
         """The runner of a program that is not refused. Callers keep it: it serves any T and B."""

@@ -1,4 +1,4 @@
-"""Picks the layout that should run a batch soonest, by a rough count of a step's clock cycles."""
+"""The layouts of a program that fit a chip, and about how long each takes."""
 
 from __future__ import annotations
 
@@ -6,20 +6,21 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from refluent.recurrent.program import Map, Product, Read, StepProgram, Write
-from refluent.recurrent.schedules.persistent.layout import (
-    FRAGMENT_BYTES,
-    Layout,
-    ProductLayout,
-    Team,
-    ceil_div,
-)
+from refluent.recurrent.schedules.persistent.layout import Layout, ProductLayout, Team, ceil_div
 from refluent.recurrent.schedules.persistent.phases import split_into_phases
 
-LARGEST_CLUSTER = 16
+_LARGEST_CLUSTER = 16
+_SLICES = (8, 16, 24, 32, 48, 64, 96, 128, 256)  # A block's features of the widest vector.
+_TILES = (1, 2, 4)
+_MOST_SPILLED_REGISTERS = 64
 
-# The tiles and slabs that a team may have. Each is a compilation, so there are few.
-_CLUSTER_ROWS = ((1, 1), (1, 2), (1, 3), (1, 5), (2, 2))
-_GRID_ROWS = ((1, 1), (2, 1), (4, 1), (2, 2))
+# Nanoseconds, fitted to an H200. The parts of a step hardly overlap, so their times add up.
+_CLUSTER_EXCHANGE, _GRID_EXCHANGE = 320, 1210
+_ROW_INSTRUCTION = 1.6
+_FRAGMENT, _SPLIT_FRAGMENT, _STORED_FRAGMENT = 9, 33, 15
+_SPILLED_REGISTER = 15
+_CLUSTER_KILOBYTE, _GRID_COMMON_KILOBYTE, _GRID_OWN_KILOBYTE = 2.1, 1.0, 2.6
+_PROCESSOR_GROUPS = 8  # The processors of a group share their bandwidth. A cluster lies in one.
 
 
 @dataclass(frozen=True)
@@ -31,53 +32,66 @@ class Chip:
     clusters: Callable[[int], int]
 
 
-def fitting_layouts(program: StepProgram, chip: Chip, is_cluster: bool) -> list[Layout]:
+def fitting_layouts(
+    program: StepProgram, chip: Chip, is_cluster: bool, rounds_shares: bool = False
+) -> list[Layout]:
     """The layouts to choose from, which are none if the program is too large."""
     phases = split_into_phases(program)
-    layouts = (Layout(program, phases, team) for team in _teams(program, chip, is_cluster))
+    teams = _teams(program, chip, is_cluster)
     return [
         layout
-        for layout in layouts
-        if layout.shared_bytes <= chip.shared_bytes and layout.spare_registers >= 0
+        for layout in (
+            Layout(program, phases, team, chip.shared_bytes, rounds_shares) for team in teams
+        )
+        if layout.shared_bytes <= chip.shared_bytes
+        and layout.spare_registers >= -_MOST_SPILLED_REGISTERS
     ]
 
 
-def cycles(layout: Layout, batch: int) -> float:
+def fastest(layouts: list[Layout], batch: int) -> Layout:
+    return min(layouts, key=lambda layout: nanoseconds(layout, batch))
+
+
+def nanoseconds(layout: Layout, batch: int) -> float:
     """About how long one step of `batch` rows takes."""
     team = layout.team
-    latency, bytes_per_cycle = (500, 24) if team.is_cluster else (2200, 28)
-    exchanges = [exchange for exchange in layout.exchanges if exchange.received_bytes]
-    transfer = sum(exchange.received_bytes for exchange in exchanges) / bytes_per_cycle
-    work = _row_cycles(layout) + sum(_product_cycles(p, team) for p in layout.products.values())
-    alone = work + transfer + latency * len(exchanges)
-    step = max(alone, team.slabs * max(work, transfer)) if team.is_cluster else team.slabs * alone
-    return step * ceil_div(batch, team.rows * team.count)
+    teams = ceil_div(batch, team.rows)
+    neighbours = max(
+        min(teams, team.count) * team.blocks / _PROCESSOR_GROUPS, team.blocks * team.is_cluster
+    )
+    exchanges = sum(exchange.received_bytes > 0 for exchange in layout.exchanges)
+    step = exchanges * (_CLUSTER_EXCHANGE if team.is_cluster else _GRID_EXCHANGE)
+    step += _ROW_INSTRUCTION * _row_instructions(layout)
+    step += _SPILLED_REGISTER * max(0, -layout.spare_registers)
+    step += sum(_product_time(product, team, neighbours) for product in layout.products.values())
+    return step * ceil_div(teams, team.count)
 
 
 def _teams(program: StepProgram, chip: Chip, is_cluster: bool) -> Iterator[Team]:
     vectors = [vector for operation in program.body for vector in operation.results]
     widest = max((vector.width for vector in vectors), default=1)
-    largest = LARGEST_CLUSTER if is_cluster else chip.processors
-    slices = (8, 16, 24, 32, 48, 64, 96, 128, 256)
-    sizes = {max(2, ceil_div(widest, size)) for size in slices}
+    largest = _LARGEST_CLUSTER if is_cluster else chip.processors
+    sizes = {max(2, ceil_div(widest, features)) for features in _SLICES}
     for blocks in sorted(size for size in sizes if size <= largest):
         if count := chip.clusters(blocks) if is_cluster else chip.processors // blocks:
-            for tiles, slabs in _CLUSTER_ROWS if is_cluster else _GRID_ROWS:
-                yield Team(is_cluster, blocks, count, tiles, slabs)
+            yield from (Team(is_cluster, blocks, count, tiles) for tiles in _TILES)
 
 
-def _row_cycles(layout: Layout) -> float:
-    instructions = 0
+def _row_instructions(layout: Layout) -> float:
+    count, per_thread = 0.0, layout.team.per_thread
     for operation in layout.program.body:
         if isinstance(operation, Map):
-            each = 1.5 * len(operation.function.body.ops)
-            instructions += layout.team.per_thread(operation.results[0]) * each
+            count += 1.5 * len(operation.function.body.ops) * per_thread(operation.results[0])
         elif isinstance(operation, Read | Write | Product):
-            instructions += 4 * layout.team.per_thread(*operation.operands, *operation.results)
-    return 150 + 2 * instructions
+            count += 4 * per_thread(*operation.operands, *operation.results)
+    return count
 
 
-def _product_cycles(product: ProductLayout, team: Team) -> float:
-    multiplying = 13 * product.fragments * team.tiles * (3 if product.splits else 1)
-    loading = (product.fragments - product.in_registers) * FRAGMENT_BYTES / 128
-    return 100 + max(multiplying, loading)
+def _product_time(product: ProductLayout, team: Team, neighbours: float) -> float:
+    multiplying = (
+        (_SPLIT_FRAGMENT if product.splits else _FRAGMENT) * product.fragments * team.tiles
+    )
+    loading = _STORED_FRAGMENT * (product.fragments - product.in_registers)
+    through_memory = _GRID_COMMON_KILOBYTE if product.gathers else _GRID_OWN_KILOBYTE
+    kilobyte = _CLUSTER_KILOBYTE if team.is_cluster else through_memory
+    return multiplying + loading + kilobyte * neighbours * product.received_bytes / 1024

@@ -8,7 +8,7 @@ struct Link {
   static constexpr int COPIES = BLOCKS;  // How often what is common to all blocks must be sent.
 
   RF_INLINE void open(char*) {
-    if (threadIdx.x < 2 * SLABS) create_barrier(barriers() + threadIdx.x);
+    if (threadIdx.x < 2) create_barrier(barriers() + threadIdx.x);
     synchronize_cluster();
   }
 
@@ -23,23 +23,22 @@ struct Link {
   }
 
   template <int Count> RF_INLINE void send(Turn turn, Route route, int further, Words<Count> words) {
-    store_in_block(route.distance, inbox(turn) + route.offset + further, words, barriers() + place(turn));
+    store_in_block(route.distance, inbox(turn) + route.offset + further, words, barriers() + turn % 2);
   }
 
   // Ends this block's sending. Each block is to receive `bytes` in all.
   RF_INLINE void post(Turn turn, int bytes) {
-    if (threadIdx.x == 0) expect_bytes(barriers() + place(turn), bytes);
+    if (threadIdx.x == 0) expect_bytes(barriers() + turn % 2, bytes);
   }
 
   template <int CommonBytes, int OwnBytes> RF_INLINE const char* collect(Turn turn) {
-    while (!has_phase_ended(barriers() + place(turn), turn.number / 2 % 2)) {}
+    while (!has_phase_ended(barriers() + turn % 2, turn / 2 % 2)) {}
     return inbox(turn);
   }
 
  private:
-  static RF_INLINE int place(Turn turn) { return 2 * turn.slab + turn.number % 2; }
   static RF_INLINE u64* barriers() { return (u64*)(shared_memory() + BARRIERS_AT); }
   static RF_INLINE char* inbox(Turn turn) {
-    return shared_memory() + INBOXES_AT + (LAST_PHASE == 1 ? place(turn) : turn.slab) * (COMMON_BYTES + OWN_BYTES);
+    return shared_memory() + INBOXES_AT + (LAST_PHASE == 1 ? turn % 2 : 0) * (COMMON_BYTES + OWN_BYTES);
   }
 };

@@ -1,6 +1,6 @@
 // The blocks of a cooperative launch leave data in global memory, and count who has done so.
 //
-// A slab has two mailboxes, used in alternate turns. Each holds what is common to all blocks, and
+// A team has two mailboxes, used in alternate turns. Each holds what is common to all blocks, and
 // then each block's own part. A block that has counted the whole team in a turn knows that all have
 // emptied the mailbox of the turn before.
 
@@ -25,15 +25,15 @@ struct Link {
   }
 
   // Ends this block's sending.
-  RF_INLINE void post(Turn turn, int) {
+  RF_INLINE void post(Turn, int) {
     __syncthreads();
-    if (threadIdx.x == 0) increment_releasing(counter(turn));
+    if (threadIdx.x == 0) increment_releasing(counter());
   }
 
   template <int CommonBytes, int OwnBytes> RF_INLINE const char* collect(Turn turn) {
     if (threadIdx.x == THREADS - 1) {
-      const u32 everyone = (turn.number + 1) * BLOCKS;
-      while (!(i32(load_acquiring(counter(turn)) - everyone) >= 0)) {}  // The count may wrap.
+      const u32 everyone = (turn + 1) * BLOCKS;
+      while (!(i32(load_acquiring(counter()) - everyone) >= 0)) {}  // The count may wrap.
     }
     __syncthreads();
     char* inbox = shared_memory() + INBOXES_AT;
@@ -47,12 +47,12 @@ struct Link {
  private:
   char* workspace;
 
-  RF_INLINE u32* counter(Turn turn) const {
-    return (u32*)(workspace + COUNTERS_AT + (own_team() * SLABS + turn.slab) * COUNTER_BYTES);
+  RF_INLINE u32* counter() const {
+    return (u32*)(workspace + COUNTERS_AT + own_team() * COUNTER_BYTES);
   }
 
   RF_INLINE char* mailbox(Turn turn) const {
-    const i64 place = (own_team() * SLABS + turn.slab) * 2 + turn.number % 2;
+    const i64 place = own_team() * 2 + turn % 2;
     return workspace + MAILBOXES_AT + place * (COMMON_BYTES + BLOCKS * OWN_BYTES);
   }
 

@@ -18,9 +18,8 @@ TILE_ROWS = 8  # The columns of a tensor core's right factor.
 BAND, CHUNK_BYTES, PIECE_BYTES = 32, 64, 16
 FRAGMENT_REGISTERS = 4
 FRAGMENT_BYTES = 4 * FRAGMENT_REGISTERS * THREADS
-STEPS_AHEAD = 4  # How early sequences are asked into the L2 cache.
 COUNTER_BYTES = 128  # A cache line each.
-ZEROS_AT, BARRIERS_AT, BARRIER_BYTES = 0, PIECE_BYTES, 8
+ZEROS_AT, BARRIERS_AT, INBOXES_AT = 0, PIECE_BYTES, 128  # The start of shared memory.
 
 _REGISTERS = 255
 _OVERHEAD_REGISTERS = 28  # Counters, and the temporaries of maps.
@@ -28,29 +27,24 @@ _OVERHEAD_REGISTERS = 28  # Counters, and the temporaries of maps.
 
 @dataclass(frozen=True)
 class Team:
-    """`blocks` blocks that run `slabs` slabs of `tiles` tiles of rows, at most `count` at once."""
+    """`blocks` blocks that run `tiles` tiles of rows. The device holds `count` teams at once."""
 
     is_cluster: bool
     blocks: int
     count: int
     tiles: int = 1
-    slabs: int = 1
-
-    @property
-    def slab_rows(self) -> int:
-        return TILE_ROWS * self.tiles
 
     @property
     def rows(self) -> int:
-        return self.slab_rows * self.slabs
+        return TILE_ROWS * self.tiles
 
     def slots(self, *vectors: Vector) -> int:
         """How many features of these vectors each block holds, padding included."""
         return sum(round_up(ceil_div(vector.width, self.blocks), 8) for vector in vectors)
 
     def per_thread(self, *vectors: Vector) -> int:
-        """How many registers these vectors take, for one slab."""
-        return sum(ceil_div(self.slots(vector) * self.slab_rows, THREADS) for vector in vectors)
+        """How many registers these vectors take."""
+        return sum(ceil_div(self.slots(vector) * self.rows, THREADS) for vector in vectors)
 
 
 class ProductLayout:
@@ -58,12 +52,14 @@ class ProductLayout:
 
     in_registers = mail_at = stored_at = packed_at = 0
 
-    def __init__(self, product: Product, program: StepProgram, team: Team) -> None:
+    def __init__(
+        self, product: Product, program: StepProgram, team: Team, rounds_shares: bool
+    ) -> None:
         self.product = product
         self.dtype = program.tensors[product.weight].dtype
         self.splits = self.dtype is torch.float32 and not program.allow_tf32
-        size, rows = self.dtype.itemsize, team.slab_rows
-        self.share_dtype = share_dtype(self.dtype, team)
+        size, rows = self.dtype.itemsize, team.rows
+        self.share_dtype = self.dtype if rounds_shares else torch.float32
         operands, results = team.slots(*product.operands), team.slots(*product.results)
         self.gathers = operands * size <= results * self.share_dtype.itemsize
 
@@ -89,10 +85,6 @@ class ProductLayout:
             self.outbox_bytes = 0
 
 
-def share_dtype(dtype, team):
-    return torch.float32
-
-
 @dataclass
 class Exchange:
     """How much each block receives from one phase, and where that ends in the parts of an inbox."""
@@ -103,19 +95,29 @@ class Exchange:
 
 
 class Layout:
-    """A program on a team. It fits a device that has `shared_bytes` for each block."""
+    """A program on a team, within `shared_limit` bytes of shared memory if that can be done.
 
-    def __init__(self, program: StepProgram, phases: list[Phase], team: Team) -> None:
+    With `rounds_shares`, a block rounds its share of a product to the weights' dtype to send it.
+    """
+
+    def __init__(
+        self,
+        program: StepProgram,
+        phases: list[Phase],
+        team: Team,
+        shared_limit: int,
+        rounds_shares: bool = False,
+    ) -> None:
         self.program, self.phases, self.team = program, phases, team
         self.products = {
-            operation: ProductLayout(operation, program, team)
+            operation: ProductLayout(operation, program, team, rounds_shares)
             for operation in program.body
             if isinstance(operation, Product)
         }
         self.reductions_at: dict[Reduce, int] = {}
         self._place_mail()
-        self._deal_registers()
-        self._place_in_shared_memory()
+        self._place_buffers()
+        self._place_weights(shared_limit)
         self._place_in_workspace()
 
     def _place_mail(self) -> None:
@@ -128,7 +130,7 @@ class Layout:
             self.exchanges.append(exchange)
             for operation in phase.sent:
                 if isinstance(operation, Reduce):
-                    size = 4 * self.team.slab_rows * self.team.blocks
+                    size = 4 * self.team.rows * self.team.blocks
                     self.reductions_at[operation] = exchange.common_bytes
                     exchange.common_bytes += size
                     exchange.received_bytes += size
@@ -146,23 +148,39 @@ class Layout:
         for product in self.products.values():
             product.mail_at += 0 if product.gathers else self.common_bytes
 
-    def _deal_registers(self) -> None:
-        """Weights get the registers that the rest is not expected to need."""
+    def _place_buffers(self) -> None:
+        team, products = self.team, self.products.values()
+        inboxes = 2 if team.is_cluster and len(self.exchanges) == 1 else 1
+        self.outbox_stride = max((product.outbox_bytes for product in products), default=0)
+        self.scratch_bytes = _aligned(
+            max((product.scratch_bytes for product in products), default=0)
+        )
+        self.outbox_at = INBOXES_AT + inboxes * (self.common_bytes + self.own_bytes)
+        self.scratch_at = self.outbox_at + team.rows * self.outbox_stride
+        self.shared_bytes = self.scratch_at + 2 * self.scratch_bytes
+
+    def _place_weights(self, shared_limit: int) -> None:
+        """They get the registers that the rest can spare, and more if shared memory is full."""
         self.spare_registers = _REGISTERS - self._working_registers()
+        fragments = sum(product.fragments for product in self.products.values())
+        storable = max(0, shared_limit - self.shared_bytes) // FRAGMENT_BYTES
+        to_hold = max(0, self.spare_registers // FRAGMENT_REGISTERS, fragments - storable)
         for product in self.products.values():
-            fitting = max(0, self.spare_registers // FRAGMENT_REGISTERS)
-            product.in_registers = min(product.fragments, fitting)
+            product.in_registers = min(product.fragments, to_hold)
+            product.stored_at = self.shared_bytes
+            to_hold -= product.in_registers
             self.spare_registers -= product.in_registers * FRAGMENT_REGISTERS
+            self.shared_bytes += (product.fragments - product.in_registers) * FRAGMENT_BYTES
 
     def _working_registers(self) -> int:
         program, team = self.program, self.team
         reads = [operation for operation in program.body if isinstance(operation, Read)]
         constants = team.per_thread(*[read.result for read in reads if is_constant(read, program)])
-        fetched = max(team.per_thread(*[read.result for read in p.reads]) for p in self.phases)
+        fetched = team.per_thread(*[read.result for phase in self.phases for read in phase.reads])
         cursors = sum(len({access[1:] for access in phase.accesses()}) for phase in self.phases)
         addresses = 2 * cursors + 8 * len(self.products)
         sums = 16 * team.tiles + 16 * any(product.splits for product in self.products.values())
-        kept = team.slabs * team.per_thread(*self._kept_vectors())
+        kept = team.per_thread(*self._kept_vectors())
         return _OVERHEAD_REGISTERS + constants + 2 * fetched + addresses + sums + kept
 
     def _kept_vectors(self) -> list[Vector]:
@@ -177,28 +195,13 @@ class Layout:
             kept.append(list(needed))
         return max(kept, key=lambda vectors: self.team.per_thread(*vectors))
 
-    def _place_in_shared_memory(self) -> None:
-        team, products = self.team, self.products.values()
-        inboxes = team.slabs * (1 if len(self.exchanges) > 1 else 2) if team.is_cluster else 1
-        self.outbox_stride = max((product.outbox_bytes for product in products), default=0)
-        self.scratch_bytes = _aligned(
-            max((product.scratch_bytes for product in products), default=0)
-        )
-        self.inboxes_at = _aligned(BARRIERS_AT + 2 * team.slabs * BARRIER_BYTES)
-        self.outbox_at = self.inboxes_at + inboxes * (self.common_bytes + self.own_bytes)
-        self.scratch_at = self.outbox_at + team.slab_rows * self.outbox_stride
-        self.shared_bytes = self.scratch_at + 2 * self.scratch_bytes
-        for product in products:
-            product.stored_at = self.shared_bytes
-            self.shared_bytes += (product.fragments - product.in_registers) * FRAGMENT_BYTES
-
     def _place_in_workspace(self) -> None:
         team = self.team
         self.counters_at = 0
         for product in self.products.values():
             product.packed_at = self.counters_at
             self.counters_at += team.blocks * product.fragments * FRAGMENT_BYTES
-        self.counters = 0 if team.is_cluster else team.count * team.slabs
+        self.counters = 0 if team.is_cluster else team.count
         self.mailboxes_at = self.counters_at + self.counters * COUNTER_BYTES
         mailbox_bytes = self.common_bytes + team.blocks * self.own_bytes
         self.workspace_bytes = self.mailboxes_at + 2 * self.counters * mailbox_bytes

@@ -49,7 +49,7 @@ template <class Shape> struct Matrix {
   }
 
   // Multiplies ROWS rows of operands, OPERAND_STRIDE bytes apart in shared memory. Each result goes
-  // to `deliver(band, rows after the first, sums)`, as four outputs' sums over a warp's inputs.
+  // to `deliver(band, tile, sums)`, as the sums over a warp's inputs of two rows by four outputs.
   template <class Deliver> RF_INLINE void multiply(const char* operands, Deliver deliver) const {
     // If the assembler knew this constant, it would split the weights once and spill the halves.
     const u32 mask = Shape::SPLITS ? 0xffffe000 | *(volatile u32*)(shared_memory() + ZEROS_AT) : 0;
@@ -64,11 +64,9 @@ template <class Shape> struct Matrix {
       }
       if (!is_whole && place.first_output(band) >= Shape::OUTPUTS) continue;
       UNROLLED for (int tile = 0; tile < TILES; ++tile) {
-        UNROLLED for (int column = 0; column < 2; ++column) {
-          float outputs[4];
-          UNROLLED for (int n = 0; n < 4; ++n) outputs[n] = sums[tile][n / 2].total(n % 2 * 2 + column);
-          deliver(band, 8 * tile + column, outputs);
-        }
+        float outputs[8];
+        UNROLLED for (int n = 0; n < 8; ++n) outputs[n] = sums[tile][n / 2 % 2].total(n % 2 * 2 + n / 4);
+        deliver(band, tile, outputs);
       }
     }
   }

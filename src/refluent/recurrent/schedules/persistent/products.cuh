@@ -10,9 +10,10 @@ template <int... Widths> struct Side {
     ((store_one(slots, vectors), slots += vectors.SIZE), ...);
   }
 
-  // Adds up `Count` sets of slots that lie `Stride` apart.
-  template <int Count, int Stride, class T> static RF_INLINE void add_up(const T* slots, Vector<Widths>&... vectors) {
-    ((add_up_one<Count, Stride>(slots, vectors), slots += vectors.SIZE), ...);
+  // Adds up `Count` sets of slots that lie `Stride` apart, and are mixed with `Rows` - 1 other rows'.
+  template <int Count, int Stride, int Rows, class T>
+  static RF_INLINE void add_up(const T* slots, Vector<Widths>&... vectors) {
+    ((add_up_one<Count, Stride, Rows>(slots, vectors), slots += vectors.SIZE * Rows), ...);
   }
 
  private:
@@ -22,22 +23,19 @@ template <int... Widths> struct Side {
     }
   }
 
-  template <int Count, int Stride, class T, int Width>
+  template <int Count, int Stride, int Rows, class T, int Width>
   static RF_INLINE void add_up_one(const T* slots, Vector<Width>& vector) {
-    EACH(n, Width) {
-      const bool is_own = Width > 1 && vector.has_slot(n);
-      vector[n] = combine<Sum, Count, Stride>(slots + (is_own ? n * LANES : -own_lane()));
-    }
+    EACH(n, Width) vector[n] = vector.has_slot(n) ? combine<Sum, Count, Stride>(slots + n * LANES * Rows) : 0;
+    if (Width == 1) vector[0] = __shfl_sync(~0u, vector[0], 0, LANES);
   }
 };
 
-template <class T> RF_INLINE auto as_words(const float (&numbers)[4]) {
-  Words<sizeof(T)> words = {};
-  UNROLLED for (int n = 0; n < 4; ++n) {
-    const u32 bits = rf_bitcast<Bits<T>>(rf_narrow<T>(numbers[n]));
-    words.at[n * sizeof(T) / 4] |= bits << n * sizeof(T) % 4 * 8;
-  }
-  return words;
+// As many numbers as fill a piece.
+template <class T> RF_INLINE Words<4> as_piece(const float* numbers) {
+  constexpr int COUNT = PIECE_BYTES / sizeof(T);
+  struct { T at[COUNT]; } piece;
+  UNROLLED for (int n = 0; n < COUNT; ++n) piece.at[n] = rf_narrow<T>(numbers[n]);
+  return rf_bitcast<Words<4>>(piece);
 }
 
 // Shared memory that is written, and read after a barrier. Two halves take turns, so that the
@@ -81,11 +79,12 @@ template <class Shape> struct GatheringProduct : Matrix<Shape> {
 
   template <class... Vectors> RF_INLINE void receive(const char* inbox, Scratch& scratch, Vectors&... results) const {
     char* sums = scratch.take();  // Floats [INPUT_WARPS][ROWS][STRIDE].
-    this->multiply(inbox + Shape::MAIL_AT, [&](int band, int row, const float (&four)[4]) {
-      *(Words<4>*)(sums + sums_in + 4 * (row * STRIDE + band * Shape::OUTPUT_WARPS * BAND)) = as_words<float>(four);
+    this->multiply(inbox + Shape::MAIL_AT, [&](int band, int tile, const float* two_rows) {
+      float* target = (float*)(sums + sums_in) + 8 * tile * STRIDE + band * Shape::OUTPUT_WARPS * BAND;
+      UNROLLED for (int row = 0; row < 2; ++row) *(Words<4>*)(target + row * STRIDE) = as_piece<float>(two_rows + 4 * row);
     });
     __syncthreads();
-    Shape::Results::template add_up<Shape::INPUT_WARPS, ROWS * STRIDE>((const float*)(sums + sums_out), results...);
+    Shape::Results::template add_up<Shape::INPUT_WARPS, ROWS * STRIDE, 1>((const float*)(sums + sums_out), results...);
   }
 
  private:
@@ -97,36 +96,44 @@ template <class Shape> struct GatheringProduct : Matrix<Shape> {
 };
 
 // Every block has the weights of its own slices of the operands, and sends each of the others its
-// share of their results. These lie in an inbox as [BLOCKS][ROWS][SLOTS].
+// share of their results. These lie in an inbox as [BLOCKS][ROWS][SLOTS], except that where a piece
+// has room for four slots of two rows, it holds both.
 template <class Shape> struct ScatteringProduct : Matrix<Shape> {
   RF_INLINE void open(const char* workspace) {
     this->load(workspace);
     const Place<Shape> place(threadIdx.x);
     UNROLLED for (int band = 0; band < Shape::BANDS; ++band) {
       const int output = place.first_output(band), row = own_block() * ROWS + place.first_row();
-      routes[band] = Link::to_block(output / SLOTS, Shape::MAIL_AT + (row * SLOTS + output % SLOTS) * sizeof(Share));
+      routes[band] = Link::to_block(output / SLOTS, Shape::MAIL_AT + offset_of(row, output % SLOTS));
     }
     operands_in = pinned(own_row() * Shape::OPERAND_STRIDE + own_lane() * sizeof(Factor));
-    shares_out = pinned(Shape::MAIL_AT + (own_row() * SLOTS + own_lane()) * sizeof(Share));
+    shares_out = pinned(Shape::MAIL_AT + offset_of(own_row(), own_lane()));
   }
 
   template <class... Vectors> RF_INLINE void send(Link& link, Turn turn, Scratch& scratch, const Vectors&... operands) const {
     char* rows = scratch.take();
     Shape::Operands::store((Factor*)(rows + operands_in), operands...);
     __syncthreads();
-    this->multiply(rows, [&](int band, int row, const float (&four)[4]) {
-      link.send(turn, routes[band], row * SLOTS * sizeof(Share), as_words<Share>(four));
+    this->multiply(rows, [&](int band, int tile, const float* two_rows) {
+      UNROLLED for (int row = 0; row < 2; row += PIECE_ROWS) {
+        link.send(turn, routes[band], offset_of(8 * tile + row, 0), as_piece<Share>(two_rows + 4 * row));
+      }
     });
   }
 
   template <class... Vectors> RF_INLINE void receive(const char* inbox, Scratch&, Vectors&... results) const {
-    Shape::Results::template add_up<BLOCKS, ROWS * SLOTS>((const Share*)(inbox + shares_out), results...);
+    Shape::Results::template add_up<BLOCKS, ROWS * SLOTS, PIECE_ROWS>((const Share*)(inbox + shares_out), results...);
   }
 
  private:
   using Factor = typename Shape::Factor;
   using Share = typename Shape::Share;
-  static constexpr int SLOTS = Shape::Results::SIZE;
+  static constexpr int SLOTS = Shape::Results::SIZE, PIECE_ROWS = 4 / sizeof(Share);
   u32 operands_in, shares_out;
   Link::Route routes[Shape::BANDS];
+
+  static RF_INLINE int offset_of(int row, int slot) {
+    const int piece = row / PIECE_ROWS * (SLOTS / 4) + slot / 4;
+    return piece * PIECE_BYTES + (row % PIECE_ROWS * 4 + slot % 4) * sizeof(Share);
+  }
 };

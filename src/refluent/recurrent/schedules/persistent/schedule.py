@@ -10,8 +10,14 @@ import torch
 from refluent.backends import device_for
 from refluent.backends.cuda import CudaDevice, SourceKernel
 from refluent.recurrent.program import PerFeature, PerRow, StepProgram, Weight
-from refluent.recurrent.schedules.persistent.choice import Chip, cycles, fitting_layouts
-from refluent.recurrent.schedules.persistent.layout import STEPS_AHEAD, THREADS, Layout, ceil_div
+from refluent.recurrent.schedules.base import Runner
+from refluent.recurrent.schedules.persistent.choice import (
+    Chip,
+    fastest,
+    fitting_layouts,
+    nanoseconds,
+)
+from refluent.recurrent.schedules.persistent.layout import THREADS, Layout, ceil_div
 from refluent.recurrent.schedules.persistent.source import (
     PACK_KERNEL,
     RUN_KERNEL,
@@ -20,7 +26,7 @@ from refluent.recurrent.schedules.persistent.source import (
 )
 
 _FIRST_CAPABILITY = (8, 0)
-_MOST_TENSORS = 100  # A launch takes 4 KB of arguments.
+_MOST_TENSORS = 120  # A launch takes 4 KB of arguments.
 _BLOCK = (THREADS, 1, 1)
 
 
@@ -42,32 +48,33 @@ class PersistentSchedule:
                 return f"it does not work in {dtype}"
         if len(program.tensors) > _MOST_TENSORS:
             return f"a step uses more than {_MOST_TENSORS} tensors"
-        if not fitting_layouts(program, _chip(gpu), self._is_cluster):
+        if not _layouts(program, gpu, self._is_cluster, rounds_shares=False):
             where = "one cluster" if self._is_cluster else "this GPU"
             return f"the weights and states do not fit the registers and shared memory of {where}"
         return None
 
-    def prepare(self, program: StepProgram, device: torch.device) -> _Runner:
+    def nanoseconds(self, program: StepProgram, device: torch.device, batch: int) -> float:
+        """About how long a step takes, for a program that is not refused."""
+        layouts = _layouts(program, device_for(device), self._is_cluster, _may_round_shares())
+        return nanoseconds(fastest(layouts, batch), batch)
+
+    def prepare(self, program: StepProgram, device: torch.device) -> Runner:
         gpu = device_for(device)
-        assert isinstance(gpu, CudaDevice)
-        return _Runner(fitting_layouts(program, _chip(gpu), self._is_cluster), gpu)
+        layouts = functools.cache(functools.partial(_layouts, program, gpu, self._is_cluster))
+        load = functools.cache(functools.partial(LoadedLayout, gpu=gpu))
+
+        @functools.lru_cache(maxsize=1024)
+        def runner_for(batch: int, rounds_shares: bool) -> Runner:
+            return load(fastest(layouts(rounds_shares), batch))
+
+        def run(tensors: Sequence[torch.Tensor], steps: int, batch: int) -> None:
+            runner_for(batch, _may_round_shares())(tensors, steps, batch)
+
+        return run
 
 
 CLUSTER = PersistentSchedule("cluster", is_cluster=True)
 GRID = PersistentSchedule("grid", is_cluster=False)
-
-
-class _Runner:
-    """Compiles a layout when a batch size first calls for it."""
-
-    def __init__(self, layouts: list[Layout], gpu: CudaDevice) -> None:
-        load = functools.cache(lambda layout: LoadedLayout(layout, gpu))
-        self._loaded_for = functools.lru_cache(maxsize=1024)(
-            lambda batch: load(min(layouts, key=lambda layout: cycles(layout, batch)))
-        )
-
-    def __call__(self, tensors: Sequence[torch.Tensor], steps: int, batch: int) -> None:
-        self._loaded_for(batch)(tensors, steps, batch)
 
 
 class LoadedLayout:
@@ -79,7 +86,7 @@ class LoadedLayout:
         self._device = torch.device("cuda", gpu.index)
         compiled = gpu.target.compile_source(write_source(layout))
         parameters = "Q" + "".join(
-            "Qqqq" if isinstance(kind, Weight) else "Qqqqq" for kind in layout.program.tensors
+            "Qqqq" if isinstance(kind, Weight) else "Qqq" for kind in layout.program.tensors
         )
         self._pack = SourceKernel(gpu, compiled, PACK_KERNEL, parameters).launcher()
         self._run = SourceKernel(gpu, compiled, RUN_KERNEL, parameters + "iii").launcher(
@@ -91,7 +98,7 @@ class LoadedLayout:
     def __call__(self, tensors: Sequence[torch.Tensor], steps: int, batch: int) -> None:
         layout, team = self._layout, self._layout.team
         workspace = torch.empty(layout.workspace_bytes, dtype=torch.uint8, device=self._device)
-        arguments = [workspace.data_ptr(), *tensor_arguments(layout, tensors, steps)]
+        arguments = [workspace.data_ptr(), *tensor_arguments(layout.program, tensors, steps)]
         # Clusters wait their turn, but all blocks of a cooperative launch must run at once.
         rows_per_launch = batch if team.is_cluster else team.rows * team.count
         for first in range(0, batch, rows_per_launch):
@@ -101,22 +108,38 @@ class LoadedLayout:
             self._run(grid, _BLOCK, layout.shared_bytes, (*arguments, steps, first, end))
 
 
-def tensor_arguments(layout: Layout, tensors: Sequence[torch.Tensor], steps: int) -> list[int]:
+def tensor_arguments(
+    program: StepProgram, tensors: Sequence[torch.Tensor], steps: int
+) -> list[int]:
     """The fields of the kernels' `Tensors`."""
-    slab_rows = layout.team.slab_rows
-    last_slab = layout.team.rows - slab_rows
     arguments: list[int] = []
-    for kind, tensor in zip(layout.program.tensors, tensors, strict=True):
+    for kind, tensor in zip(program.tensors, tensors, strict=True):
         start, strides, size = tensor.data_ptr(), tensor.stride(), kind.dtype.itemsize
         if isinstance(kind, Weight):
             arguments += start, *strides
             continue
         row = 0 if isinstance(kind, PerFeature) else strides[-2] * size
         step = 0 if isinstance(kind, PerFeature | PerRow) else strides[0] * size
-        if layout.program.reverse:
+        if program.reverse:
             start, step = start + (steps - 1) * step, -step
-        arguments += start, row, slab_rows * row, step - last_slab * row, STEPS_AHEAD * step
+        arguments += start, row, step
     return arguments
+
+
+def _may_round_shares() -> bool:
+    """Whether PyTorch's own products may round the partial sums that pass between blocks."""
+    matmul = torch.backends.cuda.matmul
+    return (
+        matmul.allow_fp16_reduced_precision_reduction
+        and matmul.allow_bf16_reduced_precision_reduction
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _layouts(
+    program: StepProgram, gpu: CudaDevice, is_cluster: bool, rounds_shares: bool
+) -> list[Layout]:
+    return fitting_layouts(program, _chip(gpu), is_cluster, rounds_shares)
 
 
 @functools.cache
@@ -125,7 +148,7 @@ def _chip(gpu: CudaDevice) -> Chip:
 
     @functools.cache
     def clusters(size: int) -> int:
-        # The driver answers only about a kernel. With all shared memory, this one fills a processor.
+        # The driver answers only about a kernel. This one takes all of a processor's memory.
         return _empty_kernel(gpu).active_clusters(size, THREADS, shared_bytes)
 
     return Chip(gpu.limits.processors, shared_bytes, clusters)

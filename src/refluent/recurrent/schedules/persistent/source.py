@@ -14,7 +14,6 @@ from refluent.compiler.c_printer import print_function
 from refluent.compiler.passes import lower_scalar
 from refluent.recurrent.program import (
     Map,
-    PerFeature,
     Product,
     Read,
     Segment,
@@ -25,7 +24,7 @@ from refluent.recurrent.program import (
 from refluent.recurrent.schedules.persistent.layout import (
     BARRIERS_AT,
     COUNTER_BYTES,
-    STEPS_AHEAD,
+    INBOXES_AT,
     THREADS,
     ZEROS_AT,
     Layout,
@@ -66,7 +65,6 @@ class _Writer:
         self.layout = layout
         self.program = program = layout.program
         self.numbers = {operation: number for number, operation in enumerate(program.body)}
-        self.reads = [operation for operation in program.body if isinstance(operation, Read)]
         self.cursors: dict[str, tuple[int, int]] = {}
         self.cursor_of: dict[Read | Write, str] = {}
         for number, phase in enumerate(layout.phases):
@@ -83,12 +81,10 @@ class _Writer:
             threads=THREADS,
             blocks=team.blocks,
             tiles=team.tiles,
-            slabs=team.slabs,
-            steps_ahead=STEPS_AHEAD,
             last_phase=len(layout.phases) - 1,
             zeros_at=ZEROS_AT,
             barriers_at=BARRIERS_AT,
-            inboxes_at=layout.inboxes_at,
+            inboxes_at=INBOXES_AT,
             common_bytes=layout.common_bytes,
             own_bytes=layout.own_bytes,
             outbox_at=layout.outbox_at,
@@ -133,12 +129,11 @@ class _Writer:
     def step(self) -> str:
         methods = {
             "open(const char* workspace)": self.open(),
-            "start(int slab)": self.start(),
-            "carry(int slab)": self.carry(),
-            "stop(int slab)": self.stop(),
+            "carry()": self.carry(),
+            "close()": self.close(),
         }
         for number, phase in enumerate(self.layout.phases):
-            first = f"Phase<{number}>, int slab"
+            first = f"Phase<{number}>"
             methods[f"fetch({first}, int step)"] = self.fetch(phase)
             methods[f"compute({first})"] = self.compute(phase)
             methods[f"finish({first})"] = self.finish(phase)
@@ -155,32 +150,27 @@ class _Writer:
             yield f"{kind}<Shape{self.numbers[operation]}> {self.name(operation)};"
         yield "Reductions reductions;"
         for name, (tensor, width) in self.cursors.items():
-            yield f"Cursor<{TYPE_NAMES[self.program.tensors[tensor].dtype]}, {width}> {name};"
+            yield f"Cursor<{self.type_of(tensor)}, {width}> {name};"
         results = [result for operation in self.program.body for result in operation.results]
         for vector in (*(state.value for state in self.program.states), *results):
-            yield f"Vector<{vector.width}> v{vector.id}[SLABS];"
+            yield f"Vector<{vector.width}> v{vector.id};"
         for phase in self.layout.phases:
             for read in phase.reads:
-                yield f"Vector<{read.result.width}, u32> {self.name(read)}[SLABS];"
+                type = self.type_of(read.source.tensor)
+                yield f"Fetched<{type}, {read.result.width}> {self.name(read)};"
 
     def open(self) -> Iterator[str]:
         yield from (f"{self.name(product)}.open(workspace);" for product in self.layout.products)
         if self.layout.reductions_at:
             yield "reductions.open();"
         for name, (tensor, _) in self.cursors.items():
-            yield f"{name}.open(tensors.t{tensor}, extent);"
-
-    def start(self) -> Iterator[str]:
+            yield f"{name} = {{tensors.t{tensor}, extent}};"
         for state in self.program.states:
             if state.initial:
-                yield _access_once("read", state.value, state.initial)
-            else:
-                yield f"{_vectors(state.value)} = {{}};"
-        for read in self.reads:
-            if is_constant(read, self.program):
-                yield _access_once("read", read.result, read.source)
-            if isinstance(self.program.tensors[read.source.tensor], PerFeature):
-                yield f"{_vectors(read.result)} = v{read.result.id}[0];"  # To share the registers.
+                yield self.access_once("read", state.value, state.initial)
+        for read in self.program.body:
+            if isinstance(read, Read) and is_constant(read, self.program):
+                yield self.access_once("read", read.result, read.source)
 
     def carry(self) -> Iterator[str]:
         """Through copies, because one state may be another's next value."""
@@ -189,33 +179,32 @@ class _Writer:
         for number, state in enumerate(self.program.states):
             yield f"{_vectors(state.value)} = next{number};"
 
-    def stop(self) -> Iterator[str]:
+    def close(self) -> Iterator[str]:
         for state in self.program.states:
             if state.final:
-                yield _access_once("write", state.value, state.final)
+                yield self.access_once("write", state.value, state.final)
 
     def fetch(self, phase: Phase) -> Iterator[str]:
         for read in phase.reads:
-            arguments = f"{self.name(read)}[slab], {read.source.offset}, slab, extent.steps - step"
+            arguments = f"{self.name(read)}, {read.source.offset}, extent.steps - step"
             yield f"{self.cursor_of[read]}.fetch({arguments});"
         yield from self.advance(phase.reads)
 
     def compute(self, phase: Phase) -> Iterator[str]:
         for read in phase.reads:
-            type = TYPE_NAMES[self.program.tensors[read.source.tensor].dtype]
-            yield f"widen<{type}>({_vectors(read.result)}, {self.name(read)}[slab]);"
+            yield f"{self.name(read)}.widen({_vectors(read.result)});"
         yield from map(self.apply, phase.urgent)
 
     def finish(self, phase: Phase) -> Iterator[str]:
         yield from map(self.apply, phase.deferred)
         for write in phase.writes:
-            arguments = f"{_vectors(write.operand)}, {write.target.offset}, slab"
+            arguments = f"{_vectors(write.operand)}, {write.target.offset}"
             yield f"{self.cursor_of[write]}.write({arguments});"
         yield from self.advance(phase.writes)
 
     def advance(self, accesses: Iterable[Read | Write]) -> list[str]:
         cursors = dict.fromkeys(self.cursor_of[access] for access in accesses)
-        return [f"{cursor}.advance(slab);" for cursor in cursors]
+        return [f"{cursor}.advance();" for cursor in cursors]
 
     def apply(self, operation: Map) -> str:
         vectors = (*operation.operands, *operation.results)
@@ -246,6 +235,14 @@ class _Writer:
             else:
                 kind, offset = operation.kind.title(), self.layout.reductions_at[operation]
                 yield f"reductions.receive<{kind}>(inbox + {offset}, {results});"
+
+    def access_once(self, method: str, vector: Vector, segment: Segment) -> str:
+        cursor = f"Cursor<{self.type_of(segment.tensor)}, {vector.width}>"
+        arguments = f"{_vectors(vector)}, {segment.offset}"
+        return f"{cursor}(tensors.t{segment.tensor}, extent).{method}({arguments});"
+
+    def type_of(self, tensor: int) -> str:
+        return TYPE_NAMES[self.program.tensors[tensor].dtype]
 
     def name(self, operation: Read | Map | Product) -> str:
         return f"{type(operation).__name__.lower()}{self.numbers[operation]}"
@@ -289,12 +286,7 @@ def _constants(qualifiers: str, **values: int) -> list[str]:
 
 
 def _vectors(*vectors: Vector) -> str:
-    return ", ".join(f"v{vector.id}[slab]" for vector in vectors)
-
-
-def _access_once(method: str, vector: Vector, segment: Segment) -> str:
-    cursor = f"cursor_at<{vector.width}>(tensors.t{segment.tensor}, extent, slab)"
-    return f"{cursor}.{method}({_vectors(vector)}, {segment.offset}, slab);"
+    return ", ".join(f"v{vector.id}" for vector in vectors)
 
 
 def _braced(head: str, lines: Iterable[str]) -> str:

@@ -1,6 +1,6 @@
 // Which thread holds which feature of which row, and moving vectors to and from tensors.
 //
-// A team of BLOCKS blocks runs SLABS slabs of ROWS rows through all steps. Each block holds one
+// A team of BLOCKS blocks runs ROWS rows through all steps. Each block holds one
 // slice of every vector's features, and LANES neighbouring threads share a row's slice.
 
 #define UNROLLED _Pragma("unroll")
@@ -35,76 +35,66 @@ template <int Width, class T = float> struct Vector : Slice<Width> {
 
 #define EACH(n, Width) UNROLLED for (int n = 0; n < Slice<Width>::PER_LANE; ++n)
 
-template <class T, int Width> RF_INLINE void widen(Vector<Width>& vector, const Vector<Width, u32>& bits) {
-  EACH(n, Width) vector[n] = rf_widen(rf_bitcast<T>(Bits<T>(bits[n])));
-}
+// Two steps of a sequence as they lie in memory. Nothing waits for `next` until a step has passed.
+template <class T, int Width> struct Fetched {
+  Vector<Width, u32> now, next;
 
-// Where a tensor's first step lies, and distances in bytes, which are 0 along the axes that it
-// lacks. The host works them out, because a kernel's parameters take no registers.
+  RF_INLINE void widen(Vector<Width>& vector) const {
+    EACH(n, Width) vector[n] = rf_widen(rf_bitcast<T>(Bits<T>(now[n])));
+  }
+};
+
+// Where a tensor's first step lies, and distances in bytes, which are 0 along the axes that it lacks.
 template <class T> struct Tensor {
   char* start;
-  i64 to_next_row, to_next_slab, from_last_slab_to_next_step, to_step_ahead;
+  i64 to_next_row, to_next_step;
 };
 
 // The steps and rows of one launch.
 struct Extent {
   int steps, first_row, end_row;
-
-  RF_INLINE int row() const { return first_row + own_team() * SLABS * ROWS + own_row(); }
 };
 
-// A thread's way through the segments of one width in a tensor: slab by slab, and then step by step.
+// A thread's way through the steps of a tensor, for its segments of one width.
 template <class T, int Width> struct Cursor : Slice<Width> {
-  RF_INLINE void open(Tensor<T> opened, Extent extent) {
-    tensor = opened;
-    place = tensor.start + extent.row() * tensor.to_next_row + (Width == 1 ? 0 : this->feature(0)) * sizeof(T);
-    rows_left = extent.end_row - extent.row();
+  Cursor() = default;
+
+  RF_INLINE Cursor(Tensor<T> tensor, Extent extent) : to_next_step(tensor.to_next_step) {
+    const int row = extent.first_row + own_team() * ROWS + own_row();
+    place = tensor.start + row * tensor.to_next_row + (Width == 1 ? 0 : this->feature(0)) * sizeof(T);
+    has_row = row < extent.end_row;
   }
 
-  RF_INLINE void advance(int slab) {
-    place = afresh(place + (slab + 1 < SLABS ? tensor.to_next_slab : tensor.from_last_slab_to_next_step));
-  }
+  RF_INLINE void advance() { place = afresh(place + to_next_step); }
 
-  // Starts to read, if there are `steps_left`. Nothing waits for it before `widen`.
-  RF_INLINE void fetch(Vector<Width, u32>& bits, int offset, int slab, int steps_left) const {
+  RF_INLINE void fetch(Fetched<T, Width>& fetched, int offset, int steps_left) const {
+    fetched.now = fetched.next;
     EACH(n, Width) {
-      const bool exists = slab * ROWS < rows_left && (Width == 1 || this->has_feature(n));
-      bits[n] = load_early((const T*)place + offset + n * LANES, exists && steps_left > 0);
-      const T* later = (const T*)afresh(place + tensor.to_step_ahead) + offset + n * LANES;
-      prefetch(later, exists && steps_left > STEPS_AHEAD);
+      const bool exists = has_row && (Width == 1 || this->has_feature(n));
+      fetched.next[n] = load_early((const T*)place + offset + n * LANES, exists && steps_left > 0);
     }
   }
 
-  RF_INLINE void read(Vector<Width>& vector, int offset, int slab) const {
-    Vector<Width, u32> bits;
-    fetch(bits, offset, slab, 1);
-    widen<T>(vector, bits);
+  RF_INLINE void read(Vector<Width>& vector, int offset) const {
+    EACH(n, Width) {
+      const bool exists = has_row && (Width == 1 || this->has_feature(n));
+      vector[n] = exists ? rf_widen(((const T*)place)[offset + n * LANES]) : 0;
+    }
   }
 
-  RF_INLINE void write(const Vector<Width>& vector, int offset, int slab) const {
+  RF_INLINE void write(const Vector<Width>& vector, int offset) const {
     EACH(n, Width) {
-      if (slab * ROWS < rows_left && this->has_feature(n)) ((T*)place)[offset + n * LANES] = rf_narrow<T>(vector[n]);
+      if (has_row && this->has_feature(n)) ((T*)place)[offset + n * LANES] = rf_narrow<T>(vector[n]);
     }
   }
 
  private:
-  Tensor<T> tensor;
   char* place;
-  int rows_left;
+  i64 to_next_step;
+  bool has_row;
 };
 
-// For the tensors without a time axis, which are used once.
-template <int Width, class T> RF_INLINE Cursor<T, Width> cursor_at(Tensor<T> tensor, Extent extent, int slab) {
-  Cursor<T, Width> cursor;
-  cursor.open(tensor, extent);
-  UNROLLED for (int earlier = 0; earlier < slab; ++earlier) cursor.advance(earlier);
-  return cursor;
-}
-
-// Blocks of a team exchange data in numbered turns, each slab on its own.
-struct Turn {
-  int slab;
-  u32 number;
-};
+// The blocks of a team exchange data in turns, which are numbered from the start of the launch.
+using Turn = u32;
 
 template <int N> struct Phase {};
