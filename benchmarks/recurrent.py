@@ -58,7 +58,7 @@ class Workload:
 
         def step():
             ys = (forward or module)(xs)[0]
-            return [ys, *torch.autograd.grad(ys, inputs, cotangent)]
+            return [ys.detach(), *torch.autograd.grad(ys, inputs, cotangent)]
 
         return step
 

@@ -225,6 +225,13 @@ def test_no_graph_outlives_a_call(name, interpreted):
         gc.enable()
 
 
+def test_tensors_whose_values_are_not_in_their_memory(case):
+    layer, plain, xs = case
+    assert not torch.autograd.grad(layer(xs)[0].sgn().sum(), xs)[0].any()
+    negated = torch.randn(5, 20, device=xs.device)._neg_view()
+    assert_same(layer, plain, xs, state=(negated, negated))
+
+
 def test_equal_gradients_do_not_share_memory(interpreted):
     cell = nn.LSTMCell(3, 4)
     rf.Recurrence(cell)(torch.randn(4, 2, 3))[0].sum().backward()

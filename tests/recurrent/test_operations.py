@@ -162,6 +162,7 @@ FORMS = {
     "broadcast over rows": lambda cell, h: (
         h.view(-1, 2, 1, 3) @ cell.square[:3].view(2, 3, 3)
     ).flatten(1),
+    "unused": lambda cell, h: torch.cat([h @ cell.square, h], 1).sin()[:, 6:],
     "tied": lambda cell, h: (h @ cell.square).tanh() @ cell.square.T,
     "part of a result": lambda cell, h: (h @ cell.square)[:, 1:4].repeat(1, 2),
     "operand twice": lambda cell, h: torch.cat([h[:, :3], h[:, :3]], 1) @ cell.square,

@@ -4,7 +4,14 @@ import copy
 
 import pytest
 import torch
-from support.recurrences import TOLERANCES, assert_all_close, each, tensors, values_and_gradients
+from support.recurrences import (
+    TOLERANCES,
+    Interpreted,
+    assert_all_close,
+    each,
+    tensors,
+    values_and_gradients,
+)
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
@@ -179,6 +186,34 @@ def test_the_vendor_is_refused_where_amds_library_falls_short(options, monkeypat
     monkeypatch.setattr(torch.version, "hip", "6.3")
     with pytest.raises(rf.FusionError, match=f"{next(iter(options))} on AMD"):
         layer(XS.to("meta"))
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_vendor_serves_where_nothing_can_be_compiled(interpreted, monkeypatch):
+    monkeypatch.setattr(Interpreted, "refusal", lambda *_: "there is no compiler")
+    (ours, theirs), xs = pair("GRU"), torch.randn(4, 2, 3).double()
+    assert_all_close(everything(ours, xs, None), everything(theirs, xs, None), 1e-9)
+    assert ours.explain(xs).schedule == "vendor"
+    assert_close(ours(xs, resets=torch.zeros(4, 2).bool()), theirs(xs))
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM"])
+def test_one_step_at_a_time(kind, batch_first):
+    ours, theirs = pair(kind, batch_first=batch_first)
+    xs, state, ys = torch.randn(3, 3, 3).double(), None, []
+    for x in xs.split(1, int(batch_first)):
+        y, state = ours(x, state)
+        state = each(torch.Tensor.detach_, state)
+        ys.append(y)
+    assert_close((torch.cat(ys, int(batch_first)), state), theirs(xs))
+
+
+def test_tied_weights(interpreted):
+    theirs, xs = nn.RNN(3, 3), torch.randn(4, 2, 3)
+    theirs.weight_hh_l0 = theirs.weight_ih_l0
+    ours = rf.swap_recurrent(copy.deepcopy(theirs))
+    assert_all_close(everything(ours, xs, None), everything(theirs, xs, None), 1e-5)
 
 
 def test_a_schedule_that_cannot_run_says_why():

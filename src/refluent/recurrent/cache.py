@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from refluent.recurrent import choice, modes, nests, precision
-from refluent.recurrent.cell import Cell
+from refluent.recurrent import modes, nests, precision
+from refluent.recurrent.cell import Cell, StockCell
 from refluent.recurrent.errors import Unfusable
 from refluent.recurrent.passes import Passes
 from refluent.recurrent.planning.plan import Plan, Signature
@@ -37,10 +37,7 @@ class Scheduled:
     def passes(self, wanted: tuple[bool, ...], forced: str | None) -> Passes:
         if (wanted, forced) not in self._passes:
             with _lock, torch.inference_mode(False):
-                passes = Passes(self.plan, wanted)
-                programs = [launch.program for launch in passes.launches]
-                passes.set_schedule(*choice.choose(programs, self.plan.signature.device, forced))
-                self._passes[wanted, forced] = passes
+                self._passes[wanted, forced] = Passes(self.plan, wanted, forced)
         return self._passes[wanted, forced]
 
     def usual_passes(self, forced: str | None) -> Passes:
@@ -51,16 +48,21 @@ class Scheduled:
 
 
 class Lookup:
-    """Finds what there is for a cell in its present state, called on `sequences`."""
+    """Finds what there is for a cell in its present state. `externals` are the cell's tensors."""
 
-    def __init__(self, cell: Cell, sequences: Sequences, is_stock: bool = False) -> None:
-        self._cell = cell
+    def __init__(self, cell: Cell, sequences: Sequences) -> None:
+        self._cell, self._inputs = cell, sequences.inputs
         self._batch = sequences.inputs[0].shape[1]
-        self.fingerprint = Fingerprint(cell.function, cell.output, cell.returns_output)
-        self._signature = signature_of(sequences, is_stock)
+        if is_stock := type(stock := cell.function) is StockCell:  # Known, so not worth a walk.
+            self.externals = stock.weights
+            identity: Any = stock.mode, *[(w.shape, w.dtype, w.device) for w in stock.weights]
+        else:
+            self._fingerprint = Fingerprint(cell.function, cell.output, cell.returns_output)
+            self.externals, identity = self._fingerprint.tensors, self._fingerprint.key
+        self._signature = _signature_of(sequences, is_stock)
         casts = modes.autocast_dtype(self._signature.device)
         settings = torch.is_grad_enabled(), casts, torch.get_default_dtype()
-        self._key = self.fingerprint.key, self._signature, settings
+        self._key = identity, self._signature, settings
         try:
             self._entry = _entries.get(self._key)
         except TypeError:
@@ -84,14 +86,19 @@ class Lookup:
 
     def takes_one_number_a_row(self) -> bool | None:
         """Whether the cell works on the sequences as they are, or None if tracing cannot tell."""
-        found = self._once((self._key, "probe"), lambda: bool(self._tracer().trace(None)))
-        return (
-            found if isinstance(found, bool) else False if isinstance(found, CellFailed) else None
-        )
+        found = self._once((self._key, "probe"), lambda: self._tracer().trace(None))
+        if isinstance(found, Unfusable):
+            return False if isinstance(found, CellFailed) else None
+        return True
 
     def _tracer(self) -> Tracer:
-        signature = self._signature
-        return Tracer(self._cell, self.fingerprint, signature.inputs, signature.device, self._batch)
+        cell = self._cell
+        if type(stock := cell.function) is not StockCell:
+            return Tracer(cell, self._fingerprint, self._signature.inputs, self._inputs)
+        # The plan must serve whether or not the weights are tied, frozen or contiguous.
+        weights = [torch.zeros_like(weight, requires_grad=True) for weight in stock.weights]
+        cell = Cell(StockCell(stock.mode, weights))
+        return Tracer(cell, Fingerprint(cell.function), self._signature.inputs, self._inputs)
 
     def _once(self, key: Any, make: Any) -> Any:
         with _lock:
@@ -114,7 +121,7 @@ def _store(key: Any, entry: Any) -> None:
             _entries.popitem(last=False)
 
 
-def signature_of(sequences: Sequences, is_stock: bool) -> Signature:
+def _signature_of(sequences: Sequences, is_stock: bool) -> Signature:
     batch, device = sequences.inputs[0].shape[1], sequences.inputs[0].device
     inputs = tuple([Form(x.shape[2:], x.dtype) for x in sequences.inputs])
     state = None

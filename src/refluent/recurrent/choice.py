@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from typing import Any
+
 import torch
 
 from refluent.recurrent.errors import RecurrenceError, Unfusable
@@ -18,20 +21,37 @@ def check_name(name: str | None, is_stock: bool) -> None:
         raise RecurrenceError('schedule="vendor" is only for rf.RNN, rf.GRU and rf.LSTM.')
 
 
-def choose(
-    programs: list[StepProgram], device: torch.device, forced: str | None
-) -> tuple[Schedule, str]:
-    """The fastest schedule that takes all the programs, or the one `forced`, and why it is that."""
-    refusals = []
-    for schedule in _candidates(device, forced):
-        refusal = next(filter(None, (schedule.refusal(p, device) for p in programs)), None)
-        if refusal is None:
-            reason = (
-                "it was asked for" if forced else f"it is the fastest for this cell on {device}"
-            )
-            return schedule, "; ".join([reason, *refusals])
-        refusals.append(f"the {schedule.name} schedule refuses it: {refusal}")
-    raise Unfusable("; ".join(refusals))
+class Choice:
+    """The schedules that take all of `programs`, among all or only the one `forced`."""
+
+    def __init__(
+        self, programs: list[StepProgram], device: torch.device, forced: str | None
+    ) -> None:
+        self._programs, self._device = programs, device
+        self._willing: list[Schedule] = []
+        self._fastest: dict[int, Schedule] = {}
+        refusals = []
+        for schedule in _candidates(device, forced):
+            refusal = next(filter(None, (schedule.refusal(p, device) for p in programs)), None)
+            if refusal is None:
+                self._willing.append(schedule)
+            elif not self._willing:
+                refusals.append(f"the {schedule.name} schedule refuses it: {refusal}")
+        if not self._willing:
+            raise Unfusable("; ".join(refusals))
+        why = "it was asked for" if forced else f"it is the fastest for this call on {device}"
+        self.reason = "; ".join([why, *refusals])
+
+    def for_batch(self, batch: int) -> Schedule:
+        """The persistent schedules can estimate their time, and which is ahead depends on B."""
+        if batch not in self._fastest:
+            rivals: list[Any] = [x for x in self._willing if hasattr(x, "nanoseconds")]
+            estimate = functools.partial(self._estimate, batch=batch)
+            self._fastest[batch] = min(rivals, key=estimate, default=self._willing[0])
+        return self._fastest[batch]
+
+    def _estimate(self, schedule: Any, batch: int) -> float:
+        return sum(schedule.nanoseconds(program, self._device, batch) for program in self._programs)
 
 
 def _candidates(device: torch.device, forced: str | None) -> list[Schedule]:

@@ -108,7 +108,7 @@ def _plan(who: Any, call: Any, schedule: str | None, insists: bool) -> str:
     if private.transforming() or (layer is None and not is_stock):
         return ""
     if layer is None:
-        cell = Cell(StockCell(who[0], [_example(x).requires_grad_() for x in who[1]]))
+        cell = Cell(StockCell(who[0], [_example(x) for x in who[1]]))
     else:
         cell = Cell(layer.cell, layer.output, layer.returns_output)
     inputs, input_structure, state, state_structure, (*has_masks, reverse) = call
@@ -118,7 +118,7 @@ def _plan(who: Any, call: Any, schedule: str | None, insists: bool) -> str:
         [*map(_example, inputs)], input_structure, state, live, resets, reset_state, reverse
     )
     try:
-        lookup = Lookup(cell, sequences, is_stock)
+        lookup = Lookup(cell, sequences)
         scheduled = lookup.scheduled()
         scheduled.usual_passes(schedule)
     except Unfusable as unfusable:
@@ -128,7 +128,7 @@ def _plan(who: Any, call: Any, schedule: str | None, insists: bool) -> str:
     path_of = {id(value): path for path, value in attributes.items()}
     paths = [
         path_of.get(id(tensor), ()) if ("external", index) in scheduled.plan.roots else None
-        for index, tensor in enumerate(lookup.fingerprint.tensors)
+        for index, tensor in enumerate(lookup.externals)
     ]
     if scheduled.plan.conditions or (() in paths and not is_stock):
         return ""

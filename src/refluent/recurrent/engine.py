@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from refluent.compiler.errors import describe
 from refluent.recurrent import modes, nests
 from refluent.recurrent.cache import Lookup, Scheduled
-from refluent.recurrent.cell import Cell
+from refluent.recurrent.cell import Cell, StockCell
 from refluent.recurrent.errors import FusionError, FusionWarning, Unfusable
 from refluent.recurrent.fused import FusedCall, gather_roots
 from refluent.recurrent.schedules.loop import checked_step, run_loop
@@ -21,6 +21,8 @@ from refluent.recurrent.tracing.tracer import CellFailed
 
 # After this many calls in a row that each needed a new plan, a plan waits for a second sighting.
 _PATIENCE = 12
+
+CANNOT_FUSE = "The cell cannot be fused"
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,6 @@ class Explanation:
 class Options:
     strict: bool = False
     schedule: str | None = None
-    is_stock: bool = False
 
     @property
     def insists(self) -> bool:
@@ -55,17 +56,19 @@ class Engine:
         self._misses = 0
 
     def run(self, cell: Cell, sequences: Sequences, options: Options) -> tuple[Any, Any]:
-        if _why_plain(sequences, options):
+        if _why_plain(cell, sequences, options):
             return run_loop(cell, sequences)
         try:
-            lookup = Lookup(cell, sequences, options.is_stock)
-            if lookup.is_new and any(map(nn.parameter.is_lazy, lookup.fingerprint.tensors)):
+            lookup = Lookup(cell, sequences)
+            if lookup.is_new and any(map(nn.parameter.is_lazy, lookup.externals)):
                 return run_loop(cell, sequences)  # Which sets a lazy module up.
             scheduled = self._scheduled(lookup, options)
-            roots = gather_roots(scheduled.plan, lookup.fingerprint.tensors, sequences)
+            roots = gather_roots(scheduled.plan, lookup.externals, sequences)
             call = FusedCall(scheduled.plan, roots, sequences)
             passes = scheduled.passes(call.wanted, options.schedule)
         except Unfusable as unfusable:
+            if type(cell.function) is StockCell and not options.insists:
+                raise  # The layer has the vendor to turn to.
             refusal = unfusable.with_traceback(None)
         else:
             return call.finish(passes)
@@ -89,15 +92,16 @@ class Engine:
 
 
 def explain(cell: Cell, sequences: Sequences, options: Options) -> Explanation:
-    if reason := _why_plain(sequences, options):
+    if reason := _why_plain(cell, sequences, options):
         return Explanation(False, "loop", reason)
     try:
-        scheduled = Lookup(cell, sequences, options.is_stock).scheduled()
+        scheduled = Lookup(cell, sequences).scheduled()
         passes = scheduled.usual_passes(options.schedule)
     except Unfusable as unfusable:
         _raise_any_mistake(unfusable, cell, sequences)
         return Explanation(False, "loop", describe(_sentence(unfusable), unfusable.position))
-    return Explanation(True, passes.schedule_name, passes.reason)
+    schedule = passes.choice.for_batch(sequences.inputs[0].shape[1])
+    return Explanation(True, schedule.name, passes.choice.reason)
 
 
 def fall_back(unfusable: Unfusable, insists: bool) -> None:
@@ -118,11 +122,11 @@ def _raise_any_mistake(unfusable: Unfusable, cell: Cell, sequences: Sequences) -
 
 
 def _sentence(unfusable: Unfusable) -> str:
-    return f"The cell cannot be fused: {unfusable.reason}."
+    return f"{CANNOT_FUSE}: {unfusable.reason}."
 
 
-def _why_plain(sequences: Sequences, options: Options) -> str | None:
-    """Why the loop is the right schedule for a call, whatever the cell."""
+def _why_plain(cell: Cell, sequences: Sequences, options: Options) -> str | None:
+    """Why the loop is the right schedule for a call, with no need to trace the cell."""
     x = sequences.inputs[0]
     if options.schedule == "loop":
         return "it was asked for"
@@ -130,7 +134,9 @@ def _why_plain(sequences: Sequences, options: Options) -> str | None:
         return "a single step is quickest as it is"
     if x.shape[1] == 0 or x.is_meta:
         return "there is nothing to compute"
-    tensors = sequences.inputs + nests.tensors_of((sequences.state, sequences.reset_state))
-    if not all(type(tensor) in (Tensor, nn.Parameter) for tensor in tensors):
-        return "an argument is of a subclass of Tensor"
+    tensors = sequences.inputs + (cell.function.weights if type(cell.function) is StockCell else [])
+    for state in (sequences.state, sequences.reset_state):
+        tensors += [] if state is None else nests.tensors_of(state)
+    if not {Tensor, nn.Parameter}.issuperset(map(type, tensors)):
+        return "a tensor is of a subclass of Tensor"
     return modes.observer()

@@ -11,20 +11,23 @@ import torch
 from torch import Tensor
 
 from refluent import _torch_private as private
-from refluent.recurrent.planning.assembly import assemble
+from refluent.recurrent.choice import Choice
 from refluent.recurrent.planning.vectors import Step
-from refluent.recurrent.schedules.base import Runner, Schedule
+from refluent.recurrent.program import StepProgram
+from refluent.recurrent.schedules.base import Runner
 
 _launches: weakref.WeakValueDictionary[str, Launch] = weakref.WeakValueDictionary()
 
 
 class Launch:
-    """A step's `program`, which can be called once a `schedule` has been set."""
+    """A step's `program`, which runs on the schedule that `choice` gives for the batch size."""
 
-    schedule: Schedule
-
-    def __init__(self, step: Step, allow_tf32: bool, device: torch.device) -> None:
-        self.program = assemble(step, allow_tf32)
+    def __init__(
+        self, step: Step, program: StepProgram, choice: Choice, device: torch.device
+    ) -> None:
+        self.program = program
+        self._choice = choice
+        self._runners: dict[str, Runner] = {}
         self._device = device
         self._weights = [n for n, port in enumerate(step.inputs) if port.role == "weight"]
         self._outputs = [(port.role == "write", port.width, port.dtype) for port in step.outputs]
@@ -39,16 +42,20 @@ class Launch:
         return self.run(inputs, steps, batch)
 
     def run(self, inputs: Sequence[Tensor], steps: int, batch: int) -> list[Tensor]:
-        tensors, outputs = list(inputs), self.allocate(steps, batch)
+        tensors = [x.clone() if private.is_implicit(x) else x for x in inputs]
+        outputs, schedule = self.allocate(steps, batch), self._choice.for_batch(batch)
+        if schedule.name not in self._runners:
+            self._runners[schedule.name] = schedule.prepare(self.program, self._device)
+        runner = self._runners[schedule.name]
         for index in self._weights:
             if tensors[index].ndim == 2:
                 tensors[index] = tensors[index].unsqueeze(0)
         if private.profiling():
             direction = "reverse" if self.program.reverse else "forward"
-            with torch.profiler.record_function(f"refluent {self.schedule.name} loop, {direction}"):
-                self._runner(tensors + outputs, steps, batch)
+            with torch.profiler.record_function(f"refluent {schedule.name} loop, {direction}"):
+                runner(tensors + outputs, steps, batch)
         else:
-            self._runner(tensors + outputs, steps, batch)
+            runner(tensors + outputs, steps, batch)
         return outputs
 
     def allocate(self, steps: int, batch: int) -> list[Tensor]:
@@ -57,10 +64,6 @@ class Launch:
             torch.empty((*leading[each_step], width), dtype=dtype, device=self._device)
             for each_step, width, dtype in self._outputs
         ]
-
-    @functools.cached_property
-    def _runner(self) -> Runner:
-        return self.schedule.prepare(self.program, self._device)
 
 
 @functools.cache

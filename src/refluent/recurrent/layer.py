@@ -104,7 +104,7 @@ class Recurrence(nn.Module):
         if is_plain and is_one_step(xs, time_axis):
             y, state = checked_step(cell, xs.squeeze(time_axis), state)
             if isinstance(y, Tensor):
-                return torch.unsqueeze_copy(y, time_axis), state
+                return torch.stack([y], time_axis), state
             return nests.map_tensors(lambda part: torch.stack([part], time_axis), y), state
         arguments = self._arguments(cell, xs, state, lengths, resets, reset_state)
         if torch.compiler.is_compiling():

@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from refluent.recurrent.choice import Choice
 from refluent.recurrent.launch import Launch
+from refluent.recurrent.planning.assembly import assemble
 from refluent.recurrent.planning.graph import Varies
 from refluent.recurrent.planning.linear import with_tf32
-from refluent.recurrent.planning.outside import selector
+from refluent.recurrent.planning.outside import constant, selector
 from refluent.recurrent.planning.plan import Plan, with_adjacent_features
 from refluent.recurrent.planning.reverse import Derivative, differentiate
 from refluent.recurrent.planning.vectors import Port
-from refluent.recurrent.schedules.base import Schedule
 
 
 class Passes:
     """The `launches` that give a plan's results, and the gradients of its `wanted` inputs."""
 
-    def __init__(self, plan: Plan, wanted: tuple[bool, ...]) -> None:
+    def __init__(self, plan: Plan, wanted: tuple[bool, ...], forced: str | None = None) -> None:
         self._step, self._signature = plan.step, plan.signature
         steps = [plan.step]
         self._saved: list[Port] = []
@@ -37,14 +37,21 @@ class Passes:
                 for port in (weight, operands)
             ]
             self._saved = list(dict.fromkeys(read[len(derivative.cotangents) :] + multiplied))
+            # Copied from the host, so that they are ready on every stream.
+            self._zeros = {
+                port: torch.zeros(port.width, dtype=port.dtype, device="cpu").to(
+                    plan.signature.device
+                )
+                for port in derivative.cotangents
+            }
             self._totals = _Totals(derivative, plan.signature.device)
         self._ports = steps[0].inputs + steps[0].outputs
-        self.launches = [Launch(step, plan.signature.tf32, plan.signature.device) for step in steps]
-
-    def set_schedule(self, schedule: Schedule, reason: str) -> None:
-        self.schedule_name, self.reason = schedule.name, reason
-        for launch in self.launches:
-            launch.schedule = schedule
+        programs = [assemble(step, plan.signature.tf32) for step in steps]
+        self.choice = Choice(programs, plan.signature.device, forced)
+        self.launches = [
+            Launch(step, program, self.choice, plan.signature.device)
+            for step, program in zip(steps, programs, strict=True)
+        ]
 
     def forward(
         self, inputs: Sequence[Tensor], steps: int, batch: int
@@ -61,18 +68,12 @@ class Passes:
         derivative = self._derivative
         tensors = dict(zip(self._saved, saved, strict=True))
         tensors.update({port: tensors[weight].mT for port, weight in derivative.transposes.items()})
-        zeros: dict[Any, Tensor] = {}
         for port, cotangent in zip(derivative.cotangents, cotangents, strict=True):
-            if cotangent is not None:
+            if cotangent is None:
+                leading = (batch,) if port.role == "initial" else (steps, batch)
+                tensors[port] = constant(self._zeros[port]).expand(*leading, -1)
+            else:
                 tensors[port] = with_adjacent_features(cotangent)
-                continue
-            key = port.width, port.dtype
-            if key not in zeros:
-                zeros[key] = torch.zeros(
-                    port.width, dtype=port.dtype, device=self._signature.device
-                )
-            leading = (batch,) if port.role == "initial" else (steps, batch)
-            tensors[port] = zeros[key].expand(*leading, -1)
         outputs = self.launches[1]([tensors[p] for p in derivative.backward.inputs], steps, batch)
         tensors.update(zip(derivative.backward.outputs, outputs, strict=True))
 
@@ -115,13 +116,15 @@ class _Totals:
         for key in dict.fromkeys((port.varies, port.dtype) for port in derivative.summands):
             ports = [port for port in derivative.summands if (port.varies, port.dtype) == key]
             indices = np.concatenate([places[v] for p in ports for v in derivative.summands[p]])
-            self._groups.append((ports, [p.width for p in ports], selector(indices, width, device)))
+            self._groups.append(
+                (ports, [p.width for p in ports], selector(indices, width, device, most_slices=1))
+            )
 
     def __call__(self, totals: Tensor) -> dict[Port, Tensor]:
         gradients, summed = {}, totals.sum(0)
         for ports, widths, take in self._groups:
             source = summed if ports[0].varies is Varies.NEVER else totals
             chosen = source if take is None else take(source)
-            joined = chosen.to(ports[0].dtype, copy=len(self._groups) > 1).contiguous()
-            gradients.update(zip(ports, joined.split(widths, -1), strict=True))
+            joined = chosen.to(ports[0].dtype, copy=len(self._groups) > 1)
+            gradients.update(zip(ports, joined.split_with_sizes(widths, -1), strict=True))
         return gradients

@@ -15,10 +15,11 @@ from refluent.recurrent import choice, compiled, modes, nests
 from refluent.recurrent.arguments import Arguments, is_one_step
 from refluent.recurrent.cell import Cell, StockCell
 from refluent.recurrent.diagnosis import describe_shapes
-from refluent.recurrent.engine import Engine, Explanation, Options, explain
-from refluent.recurrent.errors import FusionError, RecurrenceError
+from refluent.recurrent.engine import CANNOT_FUSE, Engine, Explanation, Options, explain
+from refluent.recurrent.errors import FusionError, RecurrenceError, Unfusable
 from refluent.recurrent.schedules import vendor
 from refluent.recurrent.schedules.loop import run_loop
+from refluent.recurrent.schedules.vendor import Weights
 from refluent.recurrent.sequences import Sequences
 
 
@@ -57,10 +58,15 @@ class StockLayer(nn.RNNBase):
     def explain(self, input: Tensor | PackedSequence, hx: Any = None, **masks: Any) -> Explanation:
         """How the first layer of that call would run: `.fused`, `.schedule` and `.reason`."""
         arguments, weights = self._arguments(input, hx, **masks)
-        with modes.without_autocast(arguments.sequences.inputs[0].device):
-            if reason := self._why_vendor(arguments.sequences, weights):
-                return Explanation(True, "vendor", reason)
-            return explain(*self._direction(arguments.sequences, weights, 0), self._options())
+        sequences, options = arguments.sequences, self._options()
+        if reason := self._why_vendor(sequences):
+            return Explanation(True, "vendor", reason)
+        with modes.without_autocast(sequences.inputs[0].device):
+            found = explain(*self._direction(sequences, weights, 0), options)
+        is_refused = found.reason.startswith(CANNOT_FUSE) and not options.insists
+        if is_refused and not vendor.missing_feature(self, sequences) and vendor.can_run(sequences):
+            return Explanation(True, "vendor", found.reason)
+        return found
 
     def _one_step(self, input: Any, hx: Any) -> tuple[Tensor, Any] | None:
         """The short way for one step of one layer, as in generation. None if it does not apply."""
@@ -79,21 +85,29 @@ class StockLayer(nn.RNNBase):
                 return None
         if is_lstm:
             h, c = torch.lstm_cell(x, (hx[0].squeeze(0), hx[1].squeeze(0)), *weights)
-            state: Any = h.unsqueeze(0), c.unsqueeze(0)
+            state: Any = torch.stack([h]), torch.stack([c])
         else:
             h = StockCell(self.mode, weights)(x, hx.squeeze(0))
-            state = h.unsqueeze(0)
-        return torch.unsqueeze_copy(h, int(self.batch_first)), state
+            state = torch.stack([h])
+        # The state is no view, so that `detach_` works on it.
+        return h.unsqueeze(int(self.batch_first)), state
 
-    def _run(self, sequences: Sequences, weights: list[list[Tensor]]) -> tuple[Tensor, Any]:
-        if self._why_vendor(sequences, weights):
-            return vendor.run(self, sequences, weights, lambda *a: self._layers(_in_the_loop, *a))
-        run = compiled.run if torch.compiler.is_compiling() else self._engine.run
-        return self._layers(run, sequences, weights)
+    def _run(self, sequences: Sequences, weights: Weights) -> tuple[Tensor, Any]:
+        if self._why_vendor(sequences):
+            return vendor.run(self, sequences, weights, self._in_the_loop)
+        if torch.compiler.is_compiling():
+            return self._layers(compiled.run, sequences, weights)
+        try:
+            return self._layers(self._engine.run, sequences, weights)
+        except Unfusable:  # As on a machine with no C compiler.
+            if vendor.missing_feature(self, sequences) or not vendor.can_run(sequences):
+                return self._in_the_loop(sequences, weights)
+        return vendor.run(self, sequences, weights, self._in_the_loop)
 
-    def _layers(
-        self, run: Any, sequences: Sequences, weights: list[list[Tensor]]
-    ) -> tuple[Tensor, Any]:
+    def _in_the_loop(self, sequences: Sequences, weights: Weights) -> tuple[Tensor, Any]:
+        return self._layers(lambda cell, own, _: run_loop(cell, own), sequences, weights)
+
+    def _layers(self, run: Any, sequences: Sequences, weights: Weights) -> tuple[Tensor, Any]:
         directions, options, states = 1 + self.bidirectional, self._options(), []
         for layer in range(self.num_layers):
             outputs = []
@@ -104,10 +118,12 @@ class StockLayer(nn.RNNBase):
             ys = torch.cat(outputs, -1) if self.bidirectional else outputs[0]
             if layer + 1 < self.num_layers:
                 sequences = replace(sequences, inputs=[F.dropout(ys, self.dropout, self.training)])
-        return ys, nests.map_tensors(lambda *parts: torch.stack(parts), *states)
+        if self.mode == "LSTM":
+            return ys, (torch.stack([h for h, _ in states]), torch.stack([c for _, c in states]))
+        return ys, torch.stack(states)
 
     def _direction(
-        self, sequences: Sequences, weights: list[list[Tensor]], index: int
+        self, sequences: Sequences, weights: Weights, index: int
     ) -> tuple[Cell, Sequences]:
         states = [sequences.state, sequences.reset_state]
         state, reset_state = [x if x is None else _layer_of(x, index) for x in states]
@@ -118,9 +134,9 @@ class StockLayer(nn.RNNBase):
 
     def _options(self) -> Options:
         choice.check_name(self.schedule, is_stock=True)
-        return Options(False, None if self.schedule == "vendor" else self.schedule, is_stock=True)
+        return Options(False, None if self.schedule == "vendor" else self.schedule)
 
-    def _why_vendor(self, sequences: Sequences, weights: list[list[Tensor]]) -> str | None:
+    def _why_vendor(self, sequences: Sequences) -> str | None:
         if vendor.is_exporting():
             is_plain = sequences.live is None and sequences.resets is None and not self.proj_size
             return "exporters know PyTorch's own layer" if is_plain else None
@@ -134,7 +150,7 @@ class StockLayer(nn.RNNBase):
 
     def _arguments(
         self, input: Any, hx: Any, lengths: Any = None, resets: Any = None, reset_state: Any = None
-    ) -> tuple[Arguments, list[list[Tensor]]]:
+    ) -> tuple[Arguments, Weights]:
         """Checks everything, and under autocast casts it."""
         weights: Any = self.all_weights
         is_packed = isinstance(input, PackedSequence)
@@ -160,8 +176,9 @@ class StockLayer(nn.RNNBase):
             reset_state = self._checked(reset_state, "reset_state", rows)
             sequences.reset_state = arguments.batched_state(reset_state, axis=1)
         dtype = None if like.dtype == torch.float64 else modes.autocast_dtype(like.device)
-        for name, nest in (("input", data), ("hx", hx), ("reset_state", reset_state)):
-            for tensor in nests.tensors_of(nest):
+        _check_placement("input", data, like, casts=dtype is not None)
+        for name, nest in (("hx", hx), ("reset_state", reset_state)):
+            for tensor in () if nest is None else nests.tensors_of(nest):
                 _check_placement(name, tensor, like, casts=dtype is not None)
         if dtype is not None:
             everything = weights, sequences.inputs, sequences.state, sequences.reset_state
@@ -190,10 +207,6 @@ class StockLayer(nn.RNNBase):
 
 def _layer_of(state: Any, index: int) -> Any:
     return nests.map_tensors(lambda tensor: tensor[index], state)
-
-
-def _in_the_loop(cell: Cell, sequences: Sequences, _: Options) -> tuple[Any, Any]:
-    return run_loop(cell, sequences)
 
 
 def _check_placement(name: str, tensor: Tensor, like: Tensor, casts: bool) -> None:

@@ -30,8 +30,6 @@ from refluent.recurrent.planning.graph import (
 from refluent.recurrent.planning.linear import block_product, linear
 from refluent.recurrent.tracing.trace import Traced
 
-_MOST_SLICES = 12
-
 
 class Values(dict[Any, Any]):
     """What one call has worked out so far. It starts with the roots and the noise."""
@@ -184,7 +182,7 @@ class Outside:
             self.roots[tensor.root] = None
             return lambda values: values[tensor.root]
         if call is None:
-            return lambda _: _constant(tensor.literal)
+            return lambda _: constant(tensor.literal)
         if call.counts_rows:
             raise Unfusable(f"{call.name} takes a size that follows the batch", call.position)
         if call not in self._recipes:
@@ -209,7 +207,7 @@ def positions(wanted: np.ndarray, held: np.ndarray) -> np.ndarray:
 
 
 def selector(
-    indices: np.ndarray, size: int, device: torch.device, axis: int = -1
+    indices: np.ndarray, size: int, device: torch.device, axis: int = -1, most_slices: int = 12
 ) -> Callable[[Tensor], Tensor] | None:
     """What takes `indices` along an axis of `size` in the cheapest way, or None if that is all."""
     if np.array_equal(indices, np.arange(size)):
@@ -221,17 +219,17 @@ def selector(
     spans = [(int(run[0]), len(run)) for run in runs]
     if len(spans) == 1:
         return lambda x: x.narrow(axis, first, count)
-    if len(spans) <= _MOST_SLICES:
+    if len(spans) <= most_slices:
         return lambda x: torch.cat([x.narrow(axis, *span) for span in spans], axis)
     index = torch.tensor(indices, device=device)
-    return lambda x: x.index_select(axis, _constant(index))
+    return lambda x: x.index_select(axis, constant(index))
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
-def _constant(tensor: Any) -> Tensor:
+def constant(tensor: Any) -> Tensor:
     """A tensor that a plan holds, in the form that compilers accept within a graph."""
     return torch.ops.aten.lift_fresh_copy(tensor) if private.dispatch_modes_active() else tensor
 

@@ -68,6 +68,8 @@ def differentiate(step: Step, wanted: list[Port], kept: list[Port], masked: bool
         if port.role == "initial":
             final = Port("final", port.dtype, [sweep.carries[value] for value in port.vectors])
             gradients[port] = written[port] = final
+        elif port.role == "weight" and port not in products:
+            continue  # Only features that nothing uses come from it.
         elif port.role == "weight":
             op, results = products[port]
             saved = Port("write", port.dtype, list(op.operands))  # type: ignore[arg-type]

@@ -2,7 +2,7 @@
 
 A trace is reused only for an equal fingerprint. It is taken at every call, by walking from the
 cell through attributes, submodules, methods, closures and globals. Code that belongs to PyTorch,
-NumPy or Python itself is taken not to change.
+NumPy, einops or Python itself is taken not to change.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import random
 import sys
 import types
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from refluent import _torch_private as private
 from refluent.recurrent.errors import Unfusable
 
 _ATOMS = {bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size}
-_LIBRARIES = (sys.stdlib_module_names | {"torch", "numpy", "refluent"}) - {"__main__"}
+_LIBRARIES = (sys.stdlib_module_names | {"torch", "numpy", "einops", "refluent"}) - {"__main__"}
 _PLAIN_RECORDS = ("SimpleNamespace", "Namespace")
 _ENTRY_POINTS = frozenset(
     ["forward", "__call__", "__getattr__", "__getitem__", "__iter__", "__post_init__"]
@@ -54,7 +54,10 @@ class Fingerprint:
         # Attributes that no code mentions, such as a trainer's counters, are left out. Walking
         # may find more code, and so more names.
         while True:
-            self._walk((function, *others))
+            try:
+                self._walk((function, *others))
+            except RecursionError:
+                raise Unfusable("it reaches objects that are nested too deeply to watch") from None
             found = [names for names in map(_names_in, self.code) if not names <= self._names]
             if not found:
                 break
@@ -136,7 +139,7 @@ class Fingerprint:
                 self._function(value)
             case tuple() | list() | set() | frozenset() | collections.deque():
                 self._items(value, value)
-            case dict():
+            case Mapping():
                 self._items(value, (part for item in value.items() for part in item))
             case type() if _is_own(value.__module__):
                 self._class(value)

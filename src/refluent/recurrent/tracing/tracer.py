@@ -50,17 +50,20 @@ class CellFailed(Unfusable):
 
 @dataclass
 class Tracer:
-    """Traces `cell` on `inputs`, and collects the `conditions` it puts on the batch size."""
+    """Traces `cell` on a step of `sequences`, whose forms are `inputs`.
+
+    It collects the `conditions` that the cell puts on the batch size.
+    """
 
     cell: Cell
     fingerprint: Fingerprint
     inputs: Forms
-    device: torch.device
-    batch: int
+    sequences: list[Tensor]
 
     def __post_init__(self) -> None:
         self.conditions: set[Condition] = set()
         self._per_row: list[Tensor] = []
+        self.batch, self.device = self.sequences[0].shape[1], self.sequences[0].device
 
     def trace(self, state: Forms | None) -> Trace:
         try:
@@ -100,7 +103,7 @@ class Tracer:
         with _undisturbed(recorder):
             x = self._example(self.inputs, "input", batch, recorder)
             state = state_forms and self._example(state_forms, "state", batch, recorder)
-            stand_ins = {id(t): t.new_zeros(batch, *t.shape[1:]) for t in self._per_row}
+            stand_ins = {id(t): _repeated(t, batch) for t in self._per_row}
             watcher = Watcher(recorder, batch, stand_ins)
             for index, tensor in enumerate(self.fingerprint.tensors):
                 if type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided:
@@ -121,13 +124,22 @@ class Tracer:
     def _example(self, forms: Forms, role: str, batch: int, recorder: Recorder) -> Any:
         tensors = []
         for index, (shape, dtype, batched) in enumerate(forms.tensors):
-            tensor = torch.zeros(
-                (batch, *shape) if batched else shape, dtype=dtype, device=self.device
-            )
+            if role == "input" and self.sequences[index].numel():  # Indices must be valid ones.
+                tensor = _repeated(self.sequences[index][0], batch)
+            else:
+                size = (batch, *shape) if batched else shape
+                tensor = torch.zeros(size, dtype=dtype, device=self.device)
             # As in the middle of a sequence: part of a graph, and no leaf of it.
             tensors.append(tensor.requires_grad_(dtype.is_floating_point).clone())
             recorder.supply(tensors[-1], (role, index))
         return nests.rebuild(forms.structure, tensors)
+
+
+def _repeated(rows: Tensor, batch: int) -> Tensor:
+    """A new tensor of `batch` copies of the first row."""
+    return (
+        rows[0].detach().expand(batch, *rows.shape[1:]).clone(memory_format=torch.contiguous_format)
+    )
 
 
 @contextmanager
