@@ -169,3 +169,40 @@ def test_a_stencil_whose_grid_may_not_cover_its_input(device, blocks, threads):
         return (x[0, :-2] * x[0, 2:] + x[2, 1:-1] * before) * (torch.arange(9) < blocks * threads)
 
     check_derivatives(writing(kernel[blocks, threads], 9), reference, doubles(3, 11), device=device)
+
+
+def test_offsets_past_two_to_the_31(device):
+    @simt.jit
+    def kernel(big, w, y):
+        i = simt.grid(1)
+        big[-1 - i] = i + 1
+        y[i] = big[big.size - 1 - i] * w[i]
+
+    big = torch.empty(2**31 + 16, dtype=torch.uint8, device=device)  # Only its end is touched.
+    w = torch.ones(4, device=device, requires_grad=True)
+    y = torch.empty_like(w)
+    kernel.forall(4)(big, w, y)
+    assert big[-4:].tolist() == [4, 3, 2, 1]
+    assert torch.autograd.grad(y.sum(), w)[0].tolist() == [1, 2, 3, 4]
+
+
+def test_more_threads_than_two_to_the_31(gpu):
+    @simt.jit
+    def kernel(y):
+        y[simt.grid(1)] = simt.grid(1) >> 28
+
+    y = torch.empty(2**31 + 5, dtype=torch.uint8, device=gpu)
+    kernel.forall(len(y))(y)
+    assert y[-6:].tolist() == [7, 8, 8, 8, 8, 8]
+
+
+def test_a_shape_with_more_blocks_along_one_axis_than_a_gpu_takes(device):
+    @simt.jit
+    def kernel(x, y):
+        i, j = simt.grid(2)
+        y[i, j] = x[i, j] * x[i, 0]
+
+    x = torch.rand(2_200_000, 2, device=device, requires_grad=True)
+    y = writing(kernel.forall(x.shape))(x)
+    expected = x * x[:, :1]
+    torch.testing.assert_close(*((z, torch.autograd.grad(z.sum(), x)) for z in (y, expected)))

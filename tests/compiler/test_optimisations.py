@@ -1,0 +1,105 @@
+"""What the compiler is meant to prove, read from the IR of a kernel and of its reverse."""
+
+import math
+
+import pytest
+import torch
+
+from refluent import simt
+from refluent.compiler.builder import Builder
+from refluent.compiler.dtypes import F32, I64
+from refluent.compiler.ir import Array, Const, Function, Value
+from refluent.compiler.passes.lowering import cooperate
+from refluent.compiler.verify import InvalidIR, verify
+from refluent.simt.geometry import Request
+
+
+def compiled(function, blocks, threads, *shapes):
+    """The kernel and its family of derivatives, in all but the last argument."""
+    tensors = [torch.empty(shape, device="meta") for shape in shapes]
+    plan = simt.jit(function).planner.plan(Request.checked(blocks, threads, 0, False), tensors)
+    return plan.variant.function, plan.variant.family(tuple(x for _, x in plan.arrays[:-1]))
+
+
+def count(function, name, array=None):
+    ops = (op for op in function.body.walk() if op.name == name)
+    return sum(array is None or op.array.name == array for op in ops)
+
+
+def test_a_guarded_stencil_needs_no_checks_and_no_zeroed_gradient():
+    def stencil(u, y):
+        i = simt.grid(1)
+        if 0 < i < u.size - 1:
+            y[i] = u[i - 1] * u[i + 1]
+
+    kernel, family = compiled(stencil, 4, 32, 100, 100)
+    assert count(kernel, "check") == count(kernel, "wrap") == 0
+    (coverage,) = family.gradient().coverages.values()
+    assert coverage.is_whole((100,), (128, 1, 1))
+    assert not coverage.is_whole((129,), (128, 1, 1))
+
+
+def test_a_sum_needs_no_tape_and_a_product_one():
+    def total(x, y):
+        i = simt.grid(1)
+        s = 0.0
+        for j in range(x.shape[1]):
+            s += math.sin(x[i, j])
+        y[i] = s
+
+    def product(x, y):
+        i = simt.grid(1)
+        s = 1.0
+        for j in range(x.shape[1]):
+            s *= x[i, j]
+        y[i] = s
+
+    for function, tapes in ((total, 0), (product, 1)):
+        reverse = compiled(function, 1, 32, (32, 9), 32)[1].gradient().function
+        assert (count(reverse, "store", "tape"), count(reverse, "atomic")) == (tapes, 0)
+
+
+def test_atomics_appear_only_when_the_launch_repeats_an_index():
+    def copy(x, y):
+        for i in range(simt.grid(1), x.size, simt.gridsize(1)):
+            y[i] = x[i]
+
+    for threads, atomics in ((32, 0), ((32, 2), 2)):
+        kernel, family = compiled(copy, 2, threads, 100, 100)
+        assert count(kernel, "check") == 0
+        assert count(family.gradient().function, "atomic") == atomics
+
+
+def test_a_linear_update_saves_nothing():
+    def accumulate(x, y):
+        y[simt.grid(1)] += 2 * x[simt.grid(1)]
+
+    assert compiled(accumulate, 1, 8, 8, 8)[1].needed_inputs == []
+
+
+def test_adds_to_one_address_leave_the_loop_that_all_threads_run():
+    def matvec(a, x, y):
+        i = simt.grid(1)
+        s = 0.0
+        for j in range(x.size):
+            s += a[j, i] * x[j]
+        y[i] = s
+
+    reverse = compiled(matvec, 2, 64, (50, 128), 50, 128)[1].gradient().function
+    assert "exchange" not in [array.name for array in reverse.arrays()]
+    assert "exchange" in [array.name for array in cooperate(reverse).arrays()]
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda b, x: b.emit("add", (x, Const(I64, 1)), (F32,)), "ill-typed"),
+        (lambda b, x: b.apply("neg", Value(F32)), "out of scope"),
+        (lambda b, x: b.store(Array("a", F32, ()), (), x), "not a parameter"),
+    ],
+)
+def test_the_verifier_rejects(write, message):
+    b, x = Builder(), Value(F32)
+    write(b, x)
+    with pytest.raises(InvalidIR, match=message):
+        verify(Function("f", (x,), b.block))
