@@ -56,7 +56,8 @@ def test_private_pytorch_interfaces_stay_in_one_module():
 
 def test_importing_touches_no_device_and_no_compiler():
     script = """
-import sys, torch, refluent
+import sys, torch
+from refluent import *
 late = ("refluent.backends.cuda", "refluent.backends.hip", "torch._dynamo")
 assert not torch.cuda.is_initialized()
 assert not [name for name in late if name in sys.modules], sys.modules.keys() & late

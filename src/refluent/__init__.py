@@ -1,6 +1,8 @@
 """Write the forward pass; get it differentiated, fused and fast inside PyTorch."""
 
-from refluent import simt
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from refluent.compiler.errors import (
     CompileError,
     DerivativeError,
@@ -30,17 +32,6 @@ from refluent.layers import (
     outputsize,
 )
 from refluent.losses import binary_focal_loss, contrastive_loss, dice_loss, focal_loss, tversky_loss
-from refluent.recurrent import (
-    GRU,
-    LSTM,
-    RNN,
-    Bidirectional,
-    FusionError,
-    FusionWarning,
-    Recurrence,
-    RecurrenceError,
-    swap_recurrent,
-)
 from refluent.saving import LoadError, load, save
 from refluent.training import (
     EarlyStopping,
@@ -52,6 +43,20 @@ from refluent.training import (
     train,
 )
 from refluent.tree import bf16, cpu, f16, f32, f64, fmap, gpu, to
+
+if TYPE_CHECKING:
+    from refluent import simt
+    from refluent.recurrent import (
+        GRU,
+        LSTM,
+        RNN,
+        Bidirectional,
+        FusionError,
+        FusionWarning,
+        Recurrence,
+        RecurrenceError,
+        swap_recurrent,
+    )
 
 __version__ = "0.1.0"
 
@@ -116,3 +121,16 @@ __all__ = [
     "tversky_loss",
     "value_and_gradient",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Kernels and recurrence bring the compiler with them, so they load when first used."""
+    if name not in __all__:
+        raise AttributeError(f"module 'refluent' has no attribute {name!r}")
+    if name == "simt":
+        return import_module("refluent.simt")
+    return globals().setdefault(name, getattr(import_module("refluent.recurrent"), name))
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
