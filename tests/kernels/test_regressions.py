@@ -168,3 +168,17 @@ def test_an_array_whose_only_store_is_optimised_away_keeps_its_gradient(device):
         return x, y
 
     check_derivatives(run, lambda x: (x, x * x), doubles(4), device=device)
+
+
+def test_exchanging_an_element_for_an_equal_value_passes_the_gradient(device):
+    @simt.jit
+    def swap_pairs(x, y):
+        i = simt.grid(1)
+        simt.atomic.exch(y, i ^ 1, x[i])
+
+    def run(x):
+        y = x.detach()[[1, 0, 3, 2]]
+        swap_pairs.forall(4)(x, y)
+        return y
+
+    check_derivatives(run, lambda x: x[[1, 0, 3, 2]], doubles(4), device=device)

@@ -100,9 +100,9 @@ class Family:
 
     @cached_property
     def contests(self) -> dict[Array, bool]:
-        """The outputs with selecting atomics, and whether each is also plainly stored to."""
+        """The outputs with selecting atomics, and whether each is also overwritten outright."""
         writes = [op for op in self.kernel.body.walk() if op.array in self.outputs]
-        stored = {op.array for op in writes if op.name == "store"}
+        stored = {op.array for op in writes if op.name == "store" or op.attr == "exch"}
         return {op.array: op.array in stored for op in writes if op.attr in SELECTING}
 
     @cached_property
