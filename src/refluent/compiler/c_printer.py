@@ -179,7 +179,8 @@ class _Printer:
         return f"{type_name(value.type)} {self.name(value)}"
 
     def define(self, value: Value, expression: str) -> None:
-        self.write(f"const {self.typed(value)} = {expression};")
+        # Not `const`: clang tries to evaluate those, in time exponential in a chain's length.
+        self.write(f"{self.typed(value)} = {expression};")
 
     def assign(self, targets: Iterable[str], values: Iterable[Value]) -> None:
         for target, value in zip(targets, values, strict=True):

@@ -84,6 +84,22 @@ def test_names_and_text_never_become_code(name):
     assert_compiles(kernel, name)
 
 
+def test_a_long_chain_of_choices_compiles_for_amd():
+    installed_target("gfx942")
+    script = """
+import numpy as np
+from support.ir_cases import Case
+from refluent.backends import target_named
+case = Case()
+x = a = b = case.term(case.read(np.zeros(1, np.int64)))
+for k in range(80):
+    a, b = x.eq(k).select(b + 1, a), (x < k).select(a, b)
+case.write("a", a.value)
+target_named("gfx942").compile(case.kernel)
+"""
+    run_python("-c", script)  # In a process of its own, which can be stopped if it takes for ever.
+
+
 def test_only_memory_that_nobody_else_changes_is_restricted():
     quiet = print_kernel(ir_cases.primitives(DType.BOOL).kernel)
     assert "const bool* __restrict__" in quiet
