@@ -131,6 +131,16 @@ def test_teams_with_many_rows(schedule, gpu, make, tiles):
     assert example.error(LoadedLayout(layout, device_for(gpu)), 5, 77, gpu) < tolerance
 
 
+def test_shares_are_rounded_only_where_pytorch_may_round_them(schedule, gpu, monkeypatch):
+    sketch = step_programs.Sketch(torch.bfloat16)
+    sketch.write(*sketch.product(sketch.read(*[128] * 4), 128), dtype=torch.float32)
+    example = sketch.finish()
+    runner = schedule.prepare(example.program, gpu)
+    assert example.error(runner, 3, 5, gpu) < 3e-3
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", False)
+    assert example.error(runner, 3, 5, gpu) < 1e-6
+
+
 def test_any_strides_and_offsets_past_32_bits(schedule, gpu):
     example = lstm(24, torch.float16)
     runner = schedule.prepare(example.program, gpu)

@@ -1,6 +1,8 @@
 // NVIDIA instructions that C++ cannot spell, for kernels written as source. They need Ampere.
 
-template <int Count> struct alignas(4 * Count) Words { u32 at[Count]; };
+template <int Count> struct alignas(4 * Count) Words {
+  u32 at[Count];
+};
 
 // For storage only, like f16: a float32 whose last 13 bits are zero.
 enum class tf32 : u32 {};
@@ -35,9 +37,11 @@ RF_INLINE char* afresh(char* global) {
 // unless it is `wanted`.
 template <class T> RF_INLINE u32 load_early(const T* source, bool wanted) {
   u32 bits;
-#define RF_LOAD(type)                                                                              \
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; mov.u32 %0, 0; @p ld.global.nc." type " %0, [%1]; }" \
-               : "=r"(bits) : "l"(source), "r"(u32(wanted)))
+#define RF_LOAD(type)                                                                       \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; mov.u32 %0, 0; @p ld.global.nc." type \
+               " %0, [%1]; }"                                                               \
+               : "=r"(bits)                                                                 \
+               : "l"(source), "r"(u32(wanted)))
   if constexpr (sizeof(T) == 1) RF_LOAD("u8");
   if constexpr (sizeof(T) == 2) RF_LOAD("u16");
   if constexpr (sizeof(T) == 4) RF_LOAD("u32");
@@ -45,12 +49,15 @@ template <class T> RF_INLINE u32 load_early(const T* source, bool wanted) {
 }
 
 RF_INLINE void prefetch(const void* source, bool wanted) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(source), "r"(u32(wanted)));
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(source),
+               "r"(u32(wanted)));
 }
 
 // Starts to copy 16 bytes to shared memory, past the L1 cache.
 RF_INLINE void start_copy(void* target, const void* source) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)),
+               "l"(source)
+               : "memory");
 }
 
 RF_INLINE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -70,7 +77,7 @@ RF_INLINE u32 load_acquiring(const u32* counter) {
 //   of a right factor of 8 columns, words q and q + 4 of column g;
 //   of the 16 x 8 sums, columns 2 * q and 2 * q + 1 of row g, and then of row g + 8.
 
-// Lane 8 * m + g points at 16 bytes of shared memory, whose word q becomes word m of lane 4 * g + q.
+// Lane 8 * m + g points at 16 shared bytes, whose word q becomes word m of lane 4 * g + q.
 RF_INLINE Words<4> load_matrices(const void* source) {
   Words<4> words;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -80,13 +87,14 @@ RF_INLINE Words<4> load_matrices(const void* source) {
   return words;
 }
 
-#define RF_MULTIPLY_ADD(Factor, shape)                                                             \
-  RF_INLINE void multiply_add(Factor, float (&sums)[4], Words<4> left, Words<2> right) {           \
-    asm volatile("mma.sync.aligned." shape ".row.col.f32." #Factor "." #Factor ".f32 "             \
-                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
-                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                      \
-                 : "r"(left.at[0]), "r"(left.at[1]), "r"(left.at[2]), "r"(left.at[3]),             \
-                   "r"(right.at[0]), "r"(right.at[1]));                                            \
+#define RF_MULTIPLY_ADD(Factor, shape)                                                   \
+  RF_INLINE void multiply_add(Factor, float (&sums)[4], Words<4> left, Words<2> right) { \
+    asm volatile("mma.sync.aligned." shape ".row.col.f32." #Factor "." #Factor           \
+                 ".f32 "                                                                 \
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"       \
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])            \
+                 : "r"(left.at[0]), "r"(left.at[1]), "r"(left.at[2]), "r"(left.at[3]),   \
+                   "r"(right.at[0]), "r"(right.at[1]));                                  \
   }
 RF_MULTIPLY_ADD(f16, "m16n8k16")
 RF_MULTIPLY_ADD(bf16, "m16n8k16")
@@ -100,23 +108,29 @@ RF_MULTIPLY_ADD(tf32, "m16n8k8")
 // Between blocks, it orders only the creation of barriers.
 RF_INLINE void synchronize_cluster() {
   __syncthreads();
-  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+                   : "memory");
 }
 
 RF_INLINE void create_barrier(u64* barrier) {
-  asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;"
-               ::"r"(shared_address(barrier)) : "memory");
+  asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(
+                   shared_address(barrier))
+               : "memory");
 }
 
 RF_INLINE void expect_bytes(u64* barrier, u32 bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
-               ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
+               "r"(bytes)
+               : "memory");
 }
 
 RF_INLINE bool has_phase_ended(u64* barrier, u32 parity) {
   u32 ended;
-  asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-               : "=r"(ended) : "r"(shared_address(barrier)), "r"(parity) : "memory");
+  asm volatile(
+      "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+      : "=r"(ended)
+      : "r"(shared_address(barrier)), "r"(parity)
+      : "memory");
   return ended;
 }
 
@@ -129,17 +143,20 @@ RF_INLINE u32 distance_to_block(u32 block) {
 }
 
 // Stores to `target` as it lies in another block, and counts the bytes on that block's `barrier`.
-template <int Count> RF_INLINE void store_in_block(u32 distance, void* target, Words<Count> words, u64* barrier) {
+template <int Count>
+RF_INLINE void store_in_block(u32 distance, void* target, Words<Count> words, u64* barrier) {
   const u32 to = shared_address(target) + distance, counter = shared_address(barrier) + distance;
 #define RF_STORE "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
   if constexpr (Count == 1)
-    asm volatile(RF_STORE ".b32 [%0], %2, [%1];" ::"r"(to), "r"(counter), "r"(words.at[0]) : "memory");
+    asm volatile(RF_STORE ".b32 [%0], %2, [%1];" ::"r"(to), "r"(counter), "r"(words.at[0])
+                 : "memory");
   if constexpr (Count == 2)
-    asm volatile(RF_STORE ".v2.b32 [%0], {%2, %3}, [%1];"
-                 ::"r"(to), "r"(counter), "r"(words.at[0]), "r"(words.at[1]) : "memory");
+    asm volatile(RF_STORE ".v2.b32 [%0], {%2, %3}, [%1];" ::"r"(to), "r"(counter), "r"(words.at[0]),
+                 "r"(words.at[1])
+                 : "memory");
   if constexpr (Count == 4)
-    asm volatile(RF_STORE ".v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
-                 ::"r"(to), "r"(counter), "r"(words.at[0]), "r"(words.at[1]), "r"(words.at[2]), "r"(words.at[3])
+    asm volatile(RF_STORE ".v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(to), "r"(counter),
+                 "r"(words.at[0]), "r"(words.at[1]), "r"(words.at[2]), "r"(words.at[3])
                  : "memory");
 }
 

@@ -60,7 +60,7 @@ def nanoseconds(layout: Layout, batch: int) -> float:
         min(teams, team.count) * team.blocks / _PROCESSOR_GROUPS, team.blocks * team.is_cluster
     )
     exchanges = sum(exchange.received_bytes > 0 for exchange in layout.exchanges)
-    step = exchanges * (_CLUSTER_EXCHANGE if team.is_cluster else _GRID_EXCHANGE)
+    step: float = exchanges * (_CLUSTER_EXCHANGE if team.is_cluster else _GRID_EXCHANGE)
     step += _ROW_INSTRUCTION * _row_instructions(layout)
     step += _SPILLED_REGISTER * max(0, -layout.spare_registers)
     step += sum(_product_time(product, team, neighbours) for product in layout.products.values())

@@ -15,12 +15,17 @@ struct Link {
   RF_INLINE void close() {}
 
   // The way to a byte of an inbox.
-  struct Route { u32 offset; };
+  struct Route {
+    u32 offset;
+  };
 
   static RF_INLINE Route to_all(int, int offset) { return {u32(offset)}; }
-  static RF_INLINE Route to_block(int block, int offset) { return {u32(block * OWN_BYTES + offset)}; }
+  static RF_INLINE Route to_block(int block, int offset) {
+    return {u32(block * OWN_BYTES + offset)};
+  }
 
-  template <int Count> RF_INLINE void send(Turn turn, Route route, int further, Words<Count> words) {
+  template <int Count>
+  RF_INLINE void send(Turn turn, Route route, int further, Words<Count> words) {
     *(Words<Count>*)(mailbox(turn) + route.offset + further) = words;
   }
 
@@ -33,12 +38,14 @@ struct Link {
   template <int CommonBytes, int OwnBytes> RF_INLINE const char* collect(Turn turn) {
     if (threadIdx.x == THREADS - 1) {
       const u32 everyone = (turn + 1) * BLOCKS;
-      while (!(i32(load_acquiring(counter()) - everyone) >= 0)) {}  // The count may wrap.
+      while (!(i32(load_acquiring(counter()) - everyone) >= 0)) {
+      }  // The count may wrap.
     }
     __syncthreads();
     char* inbox = shared_memory() + INBOXES_AT;
     start_copies<CommonBytes>(inbox, mailbox(turn));
-    start_copies<OwnBytes>(inbox + COMMON_BYTES, mailbox(turn) + COMMON_BYTES + own_block() * OWN_BYTES);
+    start_copies<OwnBytes>(inbox + COMMON_BYTES,
+                           mailbox(turn) + COMMON_BYTES + own_block() * OWN_BYTES);
     finish_copies();
     __syncthreads();
     return inbox;
@@ -57,9 +64,11 @@ struct Link {
   }
 
   template <int Bytes> static RF_INLINE void start_copies(char* target, const char* source) {
-    UNROLLED for (int first = 0; first < Bytes; first += 16 * THREADS) {
+#pragma unroll
+    for (int first = 0; first < Bytes; first += 16 * THREADS) {
       const int offset = first + 16 * threadIdx.x;
-      if (first + 16 * THREADS <= Bytes || offset < Bytes) start_copy(target + offset, source + offset);
+      if (first + 16 * THREADS <= Bytes || offset < Bytes)
+        start_copy(target + offset, source + offset);
     }
   }
 };

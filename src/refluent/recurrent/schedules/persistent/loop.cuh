@@ -4,6 +4,8 @@
 // and the last has nothing to send, so the last runs straight on into phase 0 of the next step.
 // All traffic with tensors comes just after a send, when the block would otherwise be waiting.
 
+#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, 1) void
+
 // Brings the reads of a phase to `step`, and starts those of the step after.
 template <int N> RF_INLINE void fetch_for(Step& s, int step) {
   s.fetch(Phase<N>(), step + 1);
@@ -37,14 +39,15 @@ template <int N> RF_INLINE void fetch_first_step_from(Step& s) {
   if constexpr (N < LAST_PHASE) fetch_first_step_from<N + 1>(s);
 }
 
-extern "C" __global__ __launch_bounds__(THREADS) void refluent_pack_weights(char* workspace, Tensors tensors) {
+KERNEL refluent_pack_weights(char* workspace, Tensors tensors) {
   pack_all(tensors, workspace);
   if (blockIdx.x == 0) {
-    for (int n = threadIdx.x; n < COUNTERS; n += THREADS) *(u32*)(workspace + COUNTERS_AT + n * COUNTER_BYTES) = 0;
+    for (int n = threadIdx.x; n < COUNTERS; n += THREADS)
+      *(u32*)(workspace + COUNTERS_AT + n * COUNTER_BYTES) = 0;
   }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, 1) void refluent_run_steps(char* workspace, Tensors tensors, Extent extent) {
+KERNEL refluent_run_steps(char* workspace, Tensors tensors, Extent extent) {
   Step s = {tensors, extent};  // The rest starts as zeros.
   s.open(workspace);
   fetch_first_step_from<0>(s);
@@ -52,7 +55,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void refluent_run_steps(char
   if (threadIdx.x == 0) *(Words<4>*)(shared_memory() + ZEROS_AT) = {};
   s.link.open(workspace);
   begin_step(s, 0);
-  _Pragma("unroll 1") for (int step = 0; step < extent.steps; ++step) run_phases_from<1>(s, step);
+#pragma unroll 1
+  for (int step = 0; step < extent.steps; ++step) run_phases_from<1>(s, step);
   s.close();
   s.link.close();
 }

@@ -12,13 +12,16 @@ struct Position {
   int head = -1, index = 0;
 };
 
-// The position that a block's slot stands for. With `repeat`, a vector of width 1 is in all its slots.
-template <int Heads, int... Widths> RF_INLINE Position locate(Side<Widths...>, int block, int slot, bool repeat) {
+// The position that a block's slot stands for. With `repeat`, a vector of width 1 is in all its
+// slots.
+template <int Heads, int... Widths>
+RF_INLINE Position locate(Side<Widths...>, int block, int slot, bool repeat) {
   Position position;
   int start = 0;
   const auto try_vector = [&](int width, int size) {
     const int feature = repeat && width == 1 ? 0 : block * size + slot, per_head = width / Heads;
-    if (0 <= slot && slot < size && feature < width) position = {feature / per_head, start + feature % per_head};
+    if (0 <= slot && slot < size && feature < width)
+      position = {feature / per_head, start + feature % per_head};
     slot -= size;
     start += per_head;
   };
@@ -27,7 +30,8 @@ template <int Heads, int... Widths> RF_INLINE Position locate(Side<Widths...>, i
 }
 
 // The same for row or column `n` of a block's matrix, which spans the slots of one block or of all.
-template <class Shape, class Vectors> RF_INLINE Position locate(int block, int n, bool spans_all, bool repeat) {
+template <class Shape, class Vectors>
+RF_INLINE Position locate(int block, int n, bool spans_all, bool repeat) {
   if (!spans_all) return locate<Shape::HEADS>(Vectors(), block, n, repeat);
   if (n >= BLOCKS * Vectors::SIZE) return {};
   return locate<Shape::HEADS>(Vectors(), n / Vectors::SIZE, n % Vectors::SIZE, repeat);
@@ -42,16 +46,21 @@ template <class Shape, class T> RF_INLINE void pack(Weights<T> weights, char* wo
   const int band = fragment / 4 / Shape::CHUNKS, chunk = fragment / 4 % Shape::CHUNKS;
   const Place<Shape> place(threadIdx.x);
   Words<4> words = {};
-  UNROLLED for (int word = 0; word < 4; ++word) {
+  UNROLLED(word, 4) {
     const int output = place.first_output(band) + fragment % 2 * 2 + word % 2;
     const int piece = place.first_piece(chunk) + fragment / 2 % 2 * 2 + word / 2;
-    const Position row = locate<Shape, typename Shape::Results>(block, output, !Shape::GATHERS, true);
-    UNROLLED for (int n = 0; n < PER_WORD; ++n) {
+    const Position row =
+        locate<Shape, typename Shape::Results>(block, output, !Shape::GATHERS, true);
+    UNROLLED(n, PER_WORD) {
       const int input = (piece * 4 + place.lane % 4) * PER_WORD + n;
-      const Position column = locate<Shape, typename Shape::Operands>(block, input, Shape::GATHERS, false);
+      const Position column =
+          locate<Shape, typename Shape::Operands>(block, input, Shape::GATHERS, false);
       if (row.head < 0 || row.head != column.head) continue;
-      const i64 offset = row.head * weights.head_stride + row.index * weights.output_stride + column.index * weights.input_stride;
-      words.at[word] |= u32(rf_bitcast<Bits<Factor>>(rf_narrow<Factor, float>(rf_widen(weights.data[offset])))) << 16 * n;
+      const i64 offset = row.head * weights.head_stride + row.index * weights.output_stride +
+                         column.index * weights.input_stride;
+      words.at[word] |=
+          u32(rf_bitcast<Bits<Factor>>(rf_narrow<Factor, float>(rf_widen(weights.data[offset]))))
+          << 16 * n;
     }
   }
   ((Words<4>*)(workspace + Shape::PACKED_AT))[blockIdx.x * THREADS + threadIdx.x] = words;

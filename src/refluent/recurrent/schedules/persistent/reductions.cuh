@@ -25,8 +25,9 @@ template <class Kind, int Count, int Stride, class T> RF_INLINE float combine(co
 // The blocks' results lie in an inbox as floats [ROWS][BLOCKS]. All reductions share the routes.
 struct Reductions {
   RF_INLINE void open() {
-    UNROLLED for (int round = 0; round < ROUNDS; ++round) {
-      routes[round] = Link::to_all(round * LANES + own_lane(), 4 * (own_row() * BLOCKS + own_block()));
+    UNROLLED(round, ROUNDS) {
+      routes[round] =
+          Link::to_all(round * LANES + own_lane(), 4 * (own_row() * BLOCKS + own_block()));
     }
   }
 
@@ -37,7 +38,7 @@ struct Reductions {
     EACH(n, Width) terms[n] = operand.has_feature(n) ? operand[n] : Kind::identity();
     __syncwarp();  // The other lanes have read the last turn's inbox.
     const Words<1> total = {rf_bitcast<u32>(over_lanes<Kind>(combine<Kind, TERMS, 1>(terms)))};
-    UNROLLED for (int round = 0; round < ROUNDS; ++round) {
+    UNROLLED(round, ROUNDS) {
       if (round * LANES + own_lane() < Link::COPIES) link.send(turn, routes[round], mail_at, total);
     }
   }
@@ -48,7 +49,8 @@ struct Reductions {
       result[0] = combine<Kind, BLOCKS, 1>(totals);
     } else {
       float total = Kind::identity();
-      for (int block = own_lane(); block < BLOCKS; block += LANES) total = Kind::of(total, totals[block]);
+      for (int block = own_lane(); block < BLOCKS; block += LANES)
+        total = Kind::of(total, totals[block]);
       result[0] = over_lanes<Kind>(total);
     }
   }
@@ -58,7 +60,8 @@ struct Reductions {
   Link::Route routes[ROUNDS];
 
   template <class Kind> static RF_INLINE float over_lanes(float x) {
-    UNROLLED for (int distance = 1; distance < LANES; distance *= 2) {
+#pragma unroll
+    for (int distance = 1; distance < LANES; distance *= 2) {
       x = Kind::of(x, __shfl_xor_sync(~0u, x, distance));
     }
     return x;

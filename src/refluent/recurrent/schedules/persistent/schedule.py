@@ -60,6 +60,7 @@ class PersistentSchedule:
 
     def prepare(self, program: StepProgram, device: torch.device) -> Runner:
         gpu = device_for(device)
+        assert isinstance(gpu, CudaDevice)
         layouts = functools.cache(functools.partial(_layouts, program, gpu, self._is_cluster))
         load = functools.cache(functools.partial(LoadedLayout, gpu=gpu))
 
@@ -139,7 +140,9 @@ def _may_round_shares() -> bool:
 def _layouts(
     program: StepProgram, gpu: CudaDevice, is_cluster: bool, rounds_shares: bool
 ) -> list[Layout]:
-    return fitting_layouts(program, _chip(gpu), is_cluster, rounds_shares)
+    """Rounding may change a product's layout, so it is done only if some layout still fits."""
+    layouts = fitting_layouts(program, _chip(gpu), is_cluster, rounds_shares)
+    return layouts or fitting_layouts(program, _chip(gpu), is_cluster)
 
 
 @functools.cache

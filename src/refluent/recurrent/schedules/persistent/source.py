@@ -12,15 +12,7 @@ import torch
 from refluent.backends import cuda
 from refluent.compiler.c_printer import print_function
 from refluent.compiler.passes import lower_scalar
-from refluent.recurrent.program import (
-    Map,
-    Product,
-    Read,
-    Segment,
-    Vector,
-    Weight,
-    Write,
-)
+from refluent.recurrent.program import Map, Product, Read, Segment, Vector, Weight, Write
 from refluent.recurrent.schedules.persistent.layout import (
     BARRIERS_AT,
     COUNTER_BYTES,
@@ -119,10 +111,8 @@ class _Writer:
             f"pack<Shape{self.numbers[product]}>(tensors.t{product.weight}, workspace);"
             for product in self.layout.products
         ]
-        pack_all = _braced(
-            "RF_INLINE void pack_all(const Tensors& tensors, char* workspace)", packs
-        )
-        return f"{_braced('struct Tensors', members)};\n{pack_all}"
+        head = "RF_INLINE void pack_all(const Tensors& tensors, char* workspace)"
+        return f"{_braced('struct Tensors', members)};\n{_braced(head, packs)}"
 
     # The step
 

@@ -3,7 +3,7 @@
 // A team of BLOCKS blocks runs ROWS rows through all steps. Each block holds one
 // slice of every vector's features, and LANES neighbouring threads share a row's slice.
 
-#define UNROLLED _Pragma("unroll")
+#define UNROLLED(n, count) _Pragma("unroll") for (int n = 0; n < (count); ++n)
 
 constexpr int ROWS = 8 * TILES, LANES = THREADS / ROWS;
 
@@ -33,7 +33,7 @@ template <int Width, class T = float> struct Vector : Slice<Width> {
   RF_INLINE T operator[](int n) const { return at[Width == 1 ? 0 : n]; }
 };
 
-#define EACH(n, Width) UNROLLED for (int n = 0; n < Slice<Width>::PER_LANE; ++n)
+#define EACH(n, Width) UNROLLED(n, Slice<Width>::PER_LANE)
 
 // Two steps of a sequence as they lie in memory. Nothing waits for `next` until a step has passed.
 template <class T, int Width> struct Fetched {
@@ -44,7 +44,8 @@ template <class T, int Width> struct Fetched {
   }
 };
 
-// Where a tensor's first step lies, and distances in bytes, which are 0 along the axes that it lacks.
+// Where a tensor's first step lies, and distances in bytes, which are 0 along the axes that it
+// lacks.
 template <class T> struct Tensor {
   char* start;
   i64 to_next_row, to_next_step;
@@ -61,7 +62,8 @@ template <class T, int Width> struct Cursor : Slice<Width> {
 
   RF_INLINE Cursor(Tensor<T> tensor, Extent extent) : to_next_step(tensor.to_next_step) {
     const int row = extent.first_row + own_team() * ROWS + own_row();
-    place = tensor.start + row * tensor.to_next_row + (Width == 1 ? 0 : this->feature(0)) * sizeof(T);
+    place =
+        tensor.start + row * tensor.to_next_row + (Width == 1 ? 0 : this->feature(0)) * sizeof(T);
     has_row = row < extent.end_row;
   }
 
@@ -84,7 +86,8 @@ template <class T, int Width> struct Cursor : Slice<Width> {
 
   RF_INLINE void write(const Vector<Width>& vector, int offset) const {
     EACH(n, Width) {
-      if (has_row && this->has_feature(n)) ((T*)place)[offset + n * LANES] = rf_narrow<T>(vector[n]);
+      if (has_row && this->has_feature(n))
+        ((T*)place)[offset + n * LANES] = rf_narrow<T>(vector[n]);
     }
   }
 
