@@ -1,4 +1,4 @@
-"""The inline float32 maths, and half-precision conversions, against float64 and PyTorch."""
+"""The inline maths, and half-precision conversions, against wider floats and PyTorch."""
 
 import ctypes
 import functools
@@ -51,16 +51,17 @@ RF_EXPORT void scalar_NAME(f32 *out, const f32 *x, const f32 *y, int n) {
 """
 
 
+def loops_over(name, operands):
+    return (
+        LOOPS.replace("NAME", name)
+        .replace("VECTORS", ", ".join(f"rf_load_vf32({x} + i)" for x in operands))
+        .replace("SCALARS", ", ".join(f"{x}[i]" for x in operands))
+    )
+
+
 @functools.cache
 def compiled(toolchain_name):
-    source = ""
-    for name in FUNCTIONS:
-        operands = "xy" if name in BINARY else "x"
-        source += (
-            LOOPS.replace("NAME", name)
-            .replace("VECTORS", ", ".join(f"rf_load_vf32({x} + i)" for x in operands))
-            .replace("SCALARS", ", ".join(f"{x}[i]" for x in operands))
-        )
+    source = "".join(loops_over(name, "xy" if name in BINARY else "x") for name in FUNCTIONS)
     chosen = toolchain(toolchain_name)
     return load(chosen.compile(library.link(source, chosen.lanes), ("-O1",)))
 
@@ -82,32 +83,60 @@ def operands():
     return tuple(map(samples, np.meshgrid(edges, edges)))
 
 
-def evaluate(function):
-    x, y = operands()
+def evaluate(function, x, y):
     out = np.empty_like(x)
     function(*(ctypes.c_void_p(array.ctypes.data) for array in (out, x, y)), len(x))
     return out
 
 
-@every_toolchain
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_accuracy_everywhere(name, toolchain_name):
-    reference, allowed = FUNCTIONS[name]
-    actual = evaluate(compiled(toolchain_name)[f"vector_{name}"])
-    with np.errstate(all="ignore"):
-        exact = reference(*(x.astype(np.float64) for x in operands()[: 1 + (name in BINARY)]))
-        rounded = exact.astype(np.float32)
-        spacing = np.spacing(np.minimum(np.abs(rounded), np.float32(3e38))).astype(np.float64)
+def worst_error(actual, exact):
+    """In units in the last place. NaNs, infinities and signs have to be exactly right."""
+    rounded = exact.astype(actual.dtype)
     finite = np.isfinite(rounded)
     np.testing.assert_array_equal(actual[~finite], rounded[~finite])
     assert np.array_equal(np.signbit(actual[finite]), np.signbit(rounded[finite]))
-    if name == "sigmoid":  # It gives up on subnormals about where `1 / (1 + exp(-x))` does.
-        finite &= (exact > 2**-127) | (actual != 0)
-    assert (np.abs(actual[finite] - exact[finite]) / spacing[finite]).max() <= allowed
+    spacing = np.spacing(np.minimum(np.abs(rounded), np.finfo(actual.dtype).max * 0.9))
+    return (np.abs(actual - exact) / spacing)[finite].max()
 
 
 @every_toolchain
-def test_scalars_agree_with_vectors_to_the_bit(toolchain_name):
-    for name in FUNCTIONS:
-        results = [evaluate(compiled(toolchain_name)[f"{x}_{name}"]) for x in ("scalar", "vector")]
-        np.testing.assert_array_equal(*results, err_msg=name)
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_accuracy_everywhere(name, toolchain_name):
+    (reference, allowed), functions = FUNCTIONS[name], compiled(toolchain_name)
+    actual = evaluate(functions[f"vector_{name}"], *operands())
+    np.testing.assert_array_equal(evaluate(functions[f"scalar_{name}"], *operands()), actual)
+    with np.errstate(all="ignore"):
+        exact = reference(*(x.astype(np.float64) for x in operands()[: 1 + (name in BINARY)]))
+        if name == "sigmoid":  # It gives up on subnormals about where `1 / (1 + exp(-x))` does.
+            exact[(exact < 2**-127) & (actual == 0)] = 0
+        assert worst_error(actual, exact) <= allowed
+
+
+@every_toolchain
+def test_float64_accuracy_everywhere(toolchain_name):
+    allowed = {"exp": 1.5, "log": 1.5, "tanh": 3, "sin": 2, "cos": 2}
+    loops = "".join(loops_over(name, "x").replace("f32", "f64") for name in allowed)
+    chosen, random = toolchain(toolchain_name), np.random.default_rng(0)
+    functions = load(chosen.compile(library.link(loops, chosen.lanes), ("-O1",)))
+    x, y = (values.astype(np.float64) for values in operands())
+    edges = [
+        709.78,
+        709.79,
+        -745.13,
+        -745.14,
+        -708.4,
+        5e-324,
+        2.2e-308,
+        1.7e308,
+        1e9,
+        1.1e9,
+        19,
+        21,
+    ]
+    extremes = [*edges, *random.uniform(-750, 720, 1012), *2 ** random.uniform(-1074, 1023, 1024)]
+    x = np.concatenate([x, y * (1 + 1e-9), random.integers(10**8, size=1024) * np.pi / 2, extremes])
+    for name, most in allowed.items():
+        actual = evaluate(functions[f"vector_{name}"], x, x)
+        np.testing.assert_array_equal(evaluate(functions[f"scalar_{name}"], x, x), actual)
+        with np.errstate(all="ignore"):
+            assert worst_error(actual, getattr(np, name)(x.astype(np.longdouble))) <= most, name

@@ -117,6 +117,8 @@ class RandomKernel(Builder):
             lambda: a - self.small(type),
             lambda: self.pick(I32) + self.thread,
             lambda: self.pick(I32).apply("quot", self.cast(self.parameter, I32)),
+            lambda: (self.thread + 5 * n).apply(self.random.choice(["quot", "rem"]), 17),
+            lambda: (self.thread + 5 * n).apply(*self.random.choice([("shr", 4), ("and", 15)])),
             lambda: self.condition().select(a, self.pick(type)),
         ]
         return [self.random.choice(formulas)().value]

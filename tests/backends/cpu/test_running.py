@@ -195,3 +195,34 @@ def test_prints_reach_python_in_order(capsys):
 
     announce[2, 1](torch.tensor([0.5, -2.0]))
     assert capsys.readouterr().out == "100% 0 0.500000 False\n100% 1 -2.000000 True\n"
+
+
+@simt.jit
+def coordinates(shaped, y):
+    i = simt.grid(1)
+    height, width = shaped.shape
+    if i < y.shape[0]:
+        before = i - 45
+        y[i, 0], y[i, 1], y[i, 2] = i // (height * width), i // width % height, i % width
+        y[i, 3], y[i, 4] = before // width, before % width
+
+
+@simt.jit
+def coordinates_of_fixed_shape(y):
+    i = simt.grid(1)
+    if i < y.shape[0]:
+        before = i - 45
+        y[i, 0], y[i, 1], y[i, 2] = i // 38, i // 19 % 2, i % 19
+        y[i, 3], y[i, 4] = before // 16, before % 16
+
+
+@pytest.mark.parametrize("width", [1, 3, 17, 64, None])
+def test_flat_indices_are_cut_into_rows_and_columns(width):
+    y, i = torch.empty(300, 5, dtype=torch.int64), torch.arange(300)
+    if width:
+        coordinates[4, 77](torch.empty(2, width), y)
+    else:
+        coordinates_of_fixed_shape[4, 77](y)
+    width, other = (width, width) if width else (19, 16)
+    columns = i // (2 * width), i // width % 2, i % width, (i - 45) // other, (i - 45) % other
+    assert torch.equal(y, torch.stack(columns, 1))

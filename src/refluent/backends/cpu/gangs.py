@@ -25,6 +25,8 @@ from refluent.compiler.passes.rewrite import Rewriter, Values
 MOST_THREADS = 1024
 LANE = Builtin("lane")
 
+_DEEPEST_NARROWING = 3
+
 # For gangs along each axis, the order in which threads and blocks are run, fastest axis first.
 AXIS_ORDERS = {None: (0, 1, 2), 0: (0, 1, 2), 1: (1, 0, 2), 2: (2, 1, 0)}
 
@@ -109,9 +111,18 @@ class _GangForm(Rewriter):
                 return (self.sum_over((thread >> 5).value, bit),)
             case "block_count":
                 return (self.sum_over(Const(I32, 0), self.cast(operands[0], I64)),)
+            case "cast" if (operands[0].type, op.result.type) == (I64, I32):
+                return (self.narrowed(operands[0], _DEEPEST_NARROWING),)
             case "cast":
                 return (self.cast(before_widening(operands[0]), op.result.type),)
         return self.access(op, *operands) if op.array else super().rewrite(op)
+
+    def narrowed(self, value: Value, depth: int) -> Value:
+        """Sums and products have the same low bits if they are 32-bit all along."""
+        op = value.op
+        if depth and op and op.name in ("add", "sub", "mul"):
+            return self.apply(op.name, *(self.narrowed(x, depth - 1) for x in op.operands))
+        return self.cast(before_widening(value), I32)
 
     def access(self, op: Op, index: Value, *values: Value) -> Values:
         array = op.array

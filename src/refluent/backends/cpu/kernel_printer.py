@@ -11,6 +11,7 @@ from refluent.backends.cpu.checks import defer_checks
 from refluent.backends.cpu.countdowns import align_countdowns
 from refluent.backends.cpu.gangs import AXIS_ORDERS, LANE, crossing_barriers, for_gangs, may_wait
 from refluent.backends.cpu.neighbours import pair_neighbours
+from refluent.backends.cpu.rows import Length, split_rows
 from refluent.backends.cpu.strides import CONSECUTIVE, UNIFORM, Strides
 from refluent.backends.cpu.usage import SUMMABLE, Usage
 from refluent.backends.cpu.vector_printer import VectorPrinter, call
@@ -28,6 +29,7 @@ class Variant(NamedTuple):
 
     axis: int | None  # Along which a gang's threads lie, or `None` for gangs of one.
     contended_sums: bool = False  # Whether an array that is only added to may be without copies.
+    long_rows: tuple[Length, ...] = ()  # Those of the `row_lengths` that are long.
 
 
 def print_kernel(usage: Usage, variant: Variant, lanes: int) -> str:
@@ -36,6 +38,7 @@ def print_kernel(usage: Usage, variant: Variant, lanes: int) -> str:
     given = {} if axis is None else dict.fromkeys((THREAD[axis], LANE), CONSECUTIVE)
     width = 1 if axis is None else lanes
     kernel = for_gangs(align_countdowns(usage.kernel, given), width)
+    split_rows(kernel, given, variant.long_rows)
     strides = Strides(kernel.body, given)
     pair_neighbours(kernel.body, strides)
     defer_checks(kernel, strides)
@@ -89,7 +92,7 @@ class _KernelPrinter(VectorPrinter):
         self.kernel = kernel
         self.is_gang = variant.axis is not None
         self.sharing = usage.atomic_arrays - set(() if variant.contended_sums else usage.additions)
-        self.places = {argument: place for place, argument in enumerate(usage.arguments)}
+        self.places = usage.places
         self.arrays = {array: f"a{number}" for number, array in enumerate(kernel.arrays())}
         self.used = set(uses(kernel.body))
         self.crossing = crossing_barriers(kernel.body)
@@ -155,6 +158,10 @@ class _KernelPrinter(VectorPrinter):
             case "barrier":
                 self.phases += 1
                 self.write(f"return {self.phases}; phase{self.phases}:;")
+            case "gang_first":
+                self.define(
+                    op.result, call("rf_first_of_run", self.name(op.operands[0]), self.mask)
+                )
             case "gang_max":
                 values = self.vector(op.operands[0])
                 self.define(op.result, call(f"rf_greatest_v{op.result.type!r}", values, self.mask))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from refluent.backends.base import Compiled, Dim3
 from refluent.backends.cpu.gangs import AXIS_ORDERS, EXCHANGE_BYTES
 from refluent.backends.cpu.kernel_printer import Variant
 from refluent.backends.cpu.partition import PARALLEL_WORK, partition, zeroed_copies
+from refluent.backends.cpu.rows import Length
 from refluent.backends.cpu.runtime import address
 from refluent.backends.cpu.toolchain import load
 from refluent.backends.cpu.usage import Usage
@@ -40,14 +41,14 @@ class Launcher:
     ) -> None:
         self._usage, self._compile, self._lanes = usage, compile, lanes
         self._run = runtime.rf_run
-        self._pack = struct.Struct(_HEADER + "".join(map(_format, usage.arguments))).pack
+        self._pack = struct.Struct(_HEADER + "".join(map(_format, usage.places))).pack
         self._data = [np.ascontiguousarray(x.data, stored_type(x.dtype)) for x in usage.constants]
         self._constants = [data.ctypes.data for data in self._data]
         self._fault_words = 1 + max((len(op.operands) - 2 for op in usage.checks), default=0)
         self._new_fault = ctypes.c_int64 * self._fault_words
         self._print_callback = _PRINT(self._print) if usage.prints else None
         self._libraries: dict[Variant, ctypes.CDLL] = {}
-        self._headers: dict[tuple[Dim3, bool], tuple[int, ...]] = {}
+        self._headers: dict[Hashable, tuple[int, ...]] = {}
 
     def __call__(
         self, grid: Dim3, block: Dim3, shared_bytes: int, arguments: Sequence[int | float]
@@ -56,7 +57,8 @@ class Launcher:
         blocks, block_size = grid[0] * grid[1] * grid[2], block[0] * block[1] * block[2]
 
         def run(contended: bool, *spread: int) -> int:
-            header = self._headers.get((block, contended)) or self._prepare(block, contended)
+            key = block, contended, usage.long_rows(arguments) if usage.row_lengths else ()
+            header = self._headers.get(key) or self._headers.setdefault(key, self._header(*key))
             packed = self._pack(*header, *grid, shared_bytes, *spread, *arguments, *self._constants)
             return self._run(packed, fault)
 
@@ -70,18 +72,18 @@ class Launcher:
         if failed:
             raise self._exception(*fault)
 
-    def _prepare(self, block: Dim3, contended: bool) -> tuple[int, ...]:
+    def _header(self, block: Dim3, contended: bool, rows: tuple[Length, ...]) -> tuple[int, ...]:
         """The fields of `rf_launch` that are the same for all grids."""
         usage, axis = self._usage, self._gang_axis(block)
-        variant = Variant(axis, contended)
+        variant = Variant(axis, contended, rows)
         if variant not in self._libraries:
             self._libraries[variant] = load(self._compile(variant).binary)
         library = self._libraries[variant]
         frames = self._gangs(block, axis) if usage.has_barriers else 1
-        self._headers[block, contended] = (
+        return (
             address(library.rf_run_blocks),
             address(self._print_callback),
-            len(usage.arguments),
+            len(usage.places),
             self._fault_words,
             EXCHANGE_BYTES * usage.has_barriers,
             frames * ctypes.c_int64.in_dll(library, "rf_frame_bytes").value,
@@ -89,7 +91,6 @@ class Launcher:
             *AXIS_ORDERS[axis],
             *block,
         )
-        return self._headers[block, contended]
 
     def _gang_axis(self, block: Dim3) -> int | None:
         """Lanes go where memory is consecutive: in `a[x, y]` that is along `y`, not `x`."""

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from refluent.backends.cpu.usage import Usage
-from refluent.compiler.ir import Array, Const
+from refluent.compiler.ir import Array
 
 # With less work than this, waking the other threads costs more than they save.
 PARALLEL_WORK = 300_000
@@ -44,7 +44,7 @@ def partition(usage: Usage, arguments: Sequence[float], blocks: int, block_size:
     launched = blocks * block_size
     copied, room = {}, _MOST_COPIED_BYTES
     for array, additions in usage.additions.items():
-        size = _size(usage, array, arguments)
+        size = usage.number(array.shape[0], arguments)
         needed = size * array.dtype.itemsize * (threads - 1)
         if size * threads <= launched * additions * _ATOMIC_WORK and needed <= room:
             copied[array] = size
@@ -72,7 +72,7 @@ def zeroed_copies(usage: Usage, partition: Partition) -> Iterator[int]:
     for array, size in partition.copied.items():
         bytes_apart = -(-size * array.dtype.itemsize // _LINE) * _LINE + _LINE
         kind = array.dtype.is_float, array.dtype.itemsize
-        table.append((usage.arguments.index(array), *kind, size, bytes_apart, end))
+        table.append((usage.places[array], *kind, size, bytes_apart, end))
         end += bytes_apart * (partition.parts - 1)
     zeros = _take_zeros(end + _LINE)
     start = -(-zeros.ctypes.data // _LINE) * _LINE
@@ -88,8 +88,3 @@ def _take_zeros(size: int) -> np.ndarray:
     except IndexError:
         return np.zeros(size, np.uint8)
     return zeros if zeros.size >= size else np.zeros(size, np.uint8)
-
-
-def _size(usage: Usage, array: Array, arguments: Sequence[float]) -> int:
-    (size,) = array.shape
-    return size.value if isinstance(size, Const) else int(arguments[usage.arguments.index(size)])

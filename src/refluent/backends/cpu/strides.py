@@ -93,7 +93,7 @@ class Strides:
         strides = [self[value] for value in op.operands]
         if op.name == "atomic":
             return IRREGULAR
-        if op.name in ("gang_max", "run_below"):
+        if op.name in ("gang_first", "gang_max", "run_below"):
             return UNIFORM
         certain = all(stride.certain for stride in strides)
         if all(stride.step == 0 for stride in strides):

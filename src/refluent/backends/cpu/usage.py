@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from refluent.backends.cpu.gangs import may_wait
 from refluent.backends.cpu.library import MATHS
+from refluent.backends.cpu.rows import LONG_ROW, Length, variable_lengths
 from refluent.backends.cpu.strides import CONSECUTIVE, Strides
 from refluent.compiler.analysis.flow import uses
 from refluent.compiler.dtypes import F32, F64, I32, I64
 from refluent.compiler.ir import (
     COLLECTIVES,
+    FOREVER,
     THREAD,
     Array,
     Block,
@@ -34,7 +37,7 @@ class Usage:
     """Facts about a lowered kernel.
 
     Attributes:
-        arguments: The kernel's parameters, and then its constant arrays.
+        places: Numbers a launch's arguments: the kernel's parameters, then its constant arrays.
         work: An estimate for one thread.
         additions: For each global array that is only ever added to, how often a thread does so.
         atomic_arrays: The global arrays that have any atomic operation.
@@ -49,10 +52,11 @@ class Usage:
         self.weighted = list(_weighted(kernel.body, 1))
         ops = [op for op, _ in self.weighted]
         self.constants = [array for array in kernel.arrays() if array.space is Space.CONSTANT]
-        self.arguments: list[Array | Value] = [*kernel.params, *self.constants]
+        self.places = {x: place for place, x in enumerate((*kernel.params, *self.constants))}
         self.checks = [op for op in ops if op.name == "check"]
         self.prints = [op for op in ops if op.name == "print"]
         names = {op.name for op in ops}
+        self.row_lengths = variable_lengths(kernel) if names & {"quot", "rem"} else []
         self.has_barriers = not COLLECTIVES.isdisjoint(names)
         self.work = 1 + sum(n * (_MATHS_WORK if op.name in MATHS else 1) for op, n in self.weighted)
         waits = not names.isdisjoint(("atomic", "fence")) and any(map(may_wait, ops))
@@ -77,6 +81,17 @@ class Usage:
                     otherwise_used.add(op.array)
         return {array: n for array, n in additions.items() if array not in otherwise_used}
 
+    def number(self, value: Value, arguments: Sequence[float]) -> int:
+        """What an integer constant or parameter is in a launch with these arguments."""
+        return value.value if isinstance(value, Const) else int(arguments[self.places[value]])
+
+    def long_rows(self, arguments: Sequence[float]) -> tuple[Length, ...]:
+        return tuple(
+            length
+            for length in self.row_lengths
+            if math.prod(self.number(factor, arguments) for factor in length) >= LONG_ROW
+        )
+
     def work_along(self, axis: int) -> int:
         """A gang's work if its lanes lie along `axis`, which decides what has to be gathered."""
         strides = Strides(self.kernel.body, {THREAD[axis]: CONSECUTIVE})
@@ -94,8 +109,8 @@ def _weighted(block: Block, times: int) -> Iterator[tuple[Op, int]]:
         yield op, times
         trips = 1
         if op.name == "loop":
-            count = op.operands[0]
-            known = isinstance(count, Const) and count.value < I32.limits[1]
-            trips = max(count.value, 1) if isinstance(count, Const) and known else _UNKNOWN_TRIPS
+            count, trips = op.operands[0], _UNKNOWN_TRIPS
+            if isinstance(count, Const) and count != FOREVER:
+                trips = max(count.value, 1)
         for inner in op.blocks:
             yield from _weighted(inner, times * trips)

@@ -16,10 +16,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from refluent.compiler.dtypes import BOOL, I64, DType
 from refluent.compiler.primitives import FLOATS, PRIMITIVES
 
 _FOLDER = Path(__file__).parent
-_HEADERS = ("lanes.h", "arithmetic.h", "casts.h", "maths.h", "libm.h", "memory.h", "atomics.h")
+_HEADERS = ("lanes", "arithmetic", "casts", "maths", "maths64", "libm", "memory", "atomics")
 _TEMPLATE = "// for "
 _DEFINED = re.compile(r"^(?:RF_\w+ [\w$ ]+ \*?|#define )(rf_[\w$]+)\(", re.MULTILINE)
 _MENTIONED = re.compile(r"\brf_\w+")
@@ -31,6 +32,23 @@ MATHS = frozenset({
 })  # fmt: skip
 
 Bindings = tuple[tuple[str, str], ...]
+
+
+def _libm_names(arity: int) -> str:
+    return " ".join(
+        name
+        for name, primitive in PRIMITIVES.items()
+        if (primitive.arity, primitive.accepts, primitive.spelling) == (arity, FLOATS, name)
+    )
+
+
+# Lists that a template's first line may name. Atomics work on booleans as integers.
+_GROUPS = (
+    ("UNARY", _libm_names(1)),
+    ("BINARY", _libm_names(2)),
+    ("STORED", " ".join(repr(x) for x in DType if x is not BOOL)),
+    ("ELEMENTS", " ".join(f"{x!r}:{I64 if x is BOOL else x.computed!r}" for x in DType)),
+)
 
 
 def link(source: str, lanes: int) -> str:
@@ -59,7 +77,7 @@ def read(name: str) -> str:
 def _definitions() -> dict[str, tuple[str, Bindings]]:
     definitions: dict[str, tuple[str, Bindings]] = {}
     for header in _HEADERS:
-        for paragraph in read(header).split("\n\n"):
+        for paragraph in read(f"{header}.h").split("\n\n"):
             if name := _DEFINED.search(paragraph):
                 for text, bindings in _instances(paragraph):
                     definitions.setdefault(_substitute(name[1], bindings), (text, bindings))
@@ -71,7 +89,7 @@ def _instances(paragraph: str) -> Iterator[tuple[str, Bindings]]:
         yield paragraph, ()
         return
     heading, text = paragraph.removeprefix(_TEMPLATE).split("\n", 1)
-    heading = heading.replace("UNARY", _libm_names(1)).replace("BINARY", _libm_names(2))
+    heading = _substitute(heading, _GROUPS)
     choices = []
     for clause in heading.split(";"):
         letters, _, *options = clause.split()
@@ -79,15 +97,6 @@ def _instances(paragraph: str) -> Iterator[tuple[str, Bindings]]:
         choices.append([tuple(zip(keys, option.split(":"), strict=True)) for option in options])
     for combination in itertools.product(*choices):
         yield text, sum(combination, ())
-
-
-@functools.cache
-def _libm_names(arity: int) -> str:
-    return " ".join(
-        name
-        for name, primitive in PRIMITIVES.items()
-        if (primitive.arity, primitive.accepts, primitive.spelling) == (arity, FLOATS, name)
-    )
 
 
 def _substitute(text: str, bindings: Bindings) -> str:

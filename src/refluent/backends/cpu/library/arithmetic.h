@@ -83,7 +83,8 @@ RF_INLINE u64 rf_quot_u64(u64 a, u64 b) { return b ? a / b : 0; }
 RF_MATHS vi32 rf_quot_vi32(vi32 a, vi32 b) {
     vbool traps = (b == 0) | (b == -1);
     vf64 divisor = rf_cast_vi32_vf64(rf_select_vi32(traps, rf_splat_vi32(1), b));
-    return rf_select_vi32(traps, -a, rf_narrow_vf64_vi32(rf_div_vf64(rf_cast_vi32_vf64(a), divisor)));
+    vf64 quotient = rf_div_vf64(rf_cast_vi32_vf64(a), divisor);
+    return rf_select_vi32(traps, -a, rf_narrow_vf64_vi32(quotient));
 }
 
 // for T in i64 u64

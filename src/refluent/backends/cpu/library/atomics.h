@@ -20,7 +20,7 @@ RF_SMALL $T rf_after_dec_$T($T old, $T x, $T y) { return old == 0 || old > x ? x
 // for T in i64 u64 f32 f64
 RF_SMALL $T rf_after_cas_$T($T old, $T x, $T y) { return old == x ? y : old; }
 
-// for S:T in bool:i64 i8:i64 i16:i64 i32:i64 i64:i64 u8:i64 u16:i64 u32:i64 u64:u64 f16:f32 bf16:f32 f32:f32 f64:f64
+// for S:T in ELEMENTS
 RF_INLINE $T rf_atomic_$S($S *place, $T (*after)($T, $T, $T), $T x, $T y, bool contended) {
     $S old, new;
     if (($T)0.5 == 0) x = ($S)x;  // An integer wraps before it is compared.
@@ -33,7 +33,7 @@ RF_INLINE $T rf_atomic_$S($S *place, $T (*after)($T, $T, $T), $T x, $T y, bool c
     return rf_cast_$S_$T(old);
 }
 
-// for S:T in bool:i64 i8:i64 i16:i64 i32:i64 i64:i64 u8:i64 u16:i64 u32:i64 u64:u64 f16:f32 bf16:f32 f32:f32 f64:f64; I in i32 i64
+// for S:T in ELEMENTS; I in i32 i64
 RF_ACCESS v$T rf_atomic_v$S_v$I($S *array, v$I index, $T (*after)($T, $T, $T), v$T x, v$T y,
                                vbool mask, bool contended) {
     RF_EACH_SET_LANE(rf_bits(mask)) {
@@ -92,4 +92,24 @@ RF_ACCESS void rf_add_if_$N_v$T_v$I($T *array, v$I index, v$T x, vbool mask, boo
     if (RF_LIKELY(rf_has_stride_v$I(index, $S, mask)))
         return rf_add_$F_v$T(array + rf_lane_v$I(index, 0), x, mask, contended);
     rf_add_scattered_v$T_v$I(array, index, x, mask, contended);
+}
+
+// for T in i32 i64 f32 f64
+// Adds runs `start` to `end` of each copy to the array, and leaves the copies zero. Where nothing
+// was added nothing is written, so most pages of a sparsely used copy are never allocated.
+RF_OUTLINE void rf_merge_$T(void *array, char *copies, i64 bytes_apart, i64 count, i64 start,
+                            i64 end) {
+    const v$T zero = rf_splat_v$T(0);
+    for (i64 at = start * RF_LANES; at < end * RF_LANES; at += RF_LANES) {
+        v$T sum = zero;
+        for (i64 k = 0; k < count; k++) {
+            $T *run = ($T *)(copies + k * bytes_apart) + at;
+            v$T added = rf_load_v$T(run);
+            if (!rf_any(rf_ne_v$T(added, zero))) continue;
+            sum = rf_add_v$T(sum, added);
+            rf_store_v$T(run, zero);
+        }
+        vbool changed = rf_ne_v$T(sum, zero);
+        if (rf_any(changed)) rf_add_run_v$T(($T *)array + at, sum, changed, 0);
+    }
 }

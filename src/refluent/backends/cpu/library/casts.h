@@ -86,7 +86,8 @@ RF_MATHS vi64 rf_cast_v$S_vi64(v$S x) {
 // for T in f32 f64
 RF_MATHS v$T rf_cast_vi64_v$T(vi64 x) {
     vi32 low = rf_cast_vi64_vi32(x);
-    if (RF_UNLIKELY(!rf_all(rf_eq_vi64(rf_cast_vi32_vi64(low), x)))) return rf_cast_each_vi64_v$T(x);
+    vbool small = rf_eq_vi64(rf_cast_vi32_vi64(low), x);
+    if (RF_UNLIKELY(!rf_all(small))) return rf_cast_each_vi64_v$T(x);
     return rf_cast_vi32_v$T(low);
 }
 
@@ -113,13 +114,17 @@ RF_INLINE vi64 rf_cast_v$S_vi64(v$S x) {
 }
 
 // for T in i8 i16 u8 u16 u32
-RF_INLINE v$T rf_cast_vi64_v$T(vi64 x) { return __builtin_convertvector(rf_cast_vi64_vi32(x), v$T); }
+RF_INLINE v$T rf_cast_vi64_v$T(vi64 x) {
+    return __builtin_convertvector(rf_cast_vi64_vi32(x), v$T);
+}
 
 RF_INLINE vbool rf_cast_vu8_vbool(vu8 x) { return __builtin_convertvector(x, vi32) != 0; }
 
 RF_INLINE vu8 rf_cast_vbool_vu8(vbool x) { return __builtin_convertvector(-x, vu8); }
 
-RF_INLINE vf32 rf_cast_vbf16_vf32(vbf16 x) { return (vf32)(__builtin_convertvector(x, vu32) << 16); }
+RF_INLINE vf32 rf_cast_vbf16_vf32(vbf16 x) {
+    return (vf32)(__builtin_convertvector(x, vu32) << 16);
+}
 
 RF_INLINE vbf16 rf_cast_vf32_vbf16(vf32 x) {
     vu32 bits = (vu32)x;

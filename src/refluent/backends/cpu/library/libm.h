@@ -1,5 +1,4 @@
 // The C library's functions, lane by lane, for all that the other headers do not write out.
-// `UNARY` and `BINARY` stand for the primitives of one and of two operands that it spells.
 
 // for T:F in f32:f f64:; O in UNARY
 RF_OUTLINE v$T rf_libm_$O_v$T(v$T x) {

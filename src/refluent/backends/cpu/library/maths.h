@@ -1,5 +1,4 @@
-// The C library's functions. The common ones are written out for float32, as minimax polynomials
-// over a reduced range. The rest, and float64, call the library lane by lane.
+// The commonest float32 functions, as minimax polynomials over a reduced range.
 // A lane's result never depends on its neighbours, and a scalar goes through the vector's code,
 // because a derivative has to replay exactly the values that its kernel saw.
 
@@ -37,14 +36,15 @@ RF_INLINE vf32 rf_scale_by_power(vf32 x, vi32 n) {
 
 // For |r| <= log(2) / 2.
 RF_INLINE vf32 rf_expm1_near_zero(vf32 r) {
-    static const f32 c[] = {4.9999997e-1f, 1.6666546e-1f, 4.1667435e-2f, 8.366265e-3f, 1.3870675e-3f};
+    static const f32 c[] = {4.9999997e-1f, 1.6666546e-1f, 4.1667435e-2f,
+                            8.366265e-3f,  1.3870675e-3f};
     return rf_fma_vf32(r * r, rf_polynomial5(r, c), r);
 }
 
 // The `q` and `n` for which `exp(x) = (1 + q) * 2^n`.
 RF_INLINE vf32 rf_split_exp(vf32 x, vi32 *n) {
-    vf32 whole = rf_nearest(x, 1.44269504f, n);
-    return rf_expm1_near_zero(rf_scale_add(whole, -1.4286068e-6f, rf_scale_add(whole, -0x1.62e4p-1f, x)));
+    vf32 whole = rf_nearest(x, 1.44269504f, n), r = rf_scale_add(whole, -0x1.62e4p-1f, x);
+    return rf_expm1_near_zero(rf_scale_add(whole, -1.4286068e-6f, r));
 }
 
 // Lanes that underflow are set aside, because computing their zeros is slow on some processors.
@@ -71,7 +71,8 @@ RF_INLINE vf32 rf_expm1_in_range(vf32 x) {
 
 RF_MATHS vf32 rf_expm1_vf32(vf32 x) {
     vf32 moderate = rf_copysign_vf32(rf_expm1_in_range(-rf_at_most(-x, 20)), x);
-    return RF_UNLIKELY(rf_any(x > 80.0f)) ? rf_select_vf32(x > 80.0f, rf_exp_vf32(x), moderate) : moderate;
+    vbool huge = x > 80.0f;
+    return RF_UNLIKELY(rf_any(huge)) ? rf_select_vf32(huge, rf_exp_vf32(x), moderate) : moderate;
 }
 
 RF_MATHS vf32 rf_tanh_vf32(vf32 x) {
@@ -104,15 +105,24 @@ RF_INLINE vf32 rf_log_near_one(vf32 m) {
 
 // `logarithm` where `x` is positive and finite, and what C gives elsewhere.
 RF_INLINE vf32 rf_log_edges(vf32 x, vf32 logarithm) {
-    vf32 edge = rf_select_vf32(x == 0.0f, rf_splat_vf32(-RF_INFINITY), (vf32)((vi32)x | (x < 0.0f)));
+    vf32 nan_if_negative = (vf32)((vi32)x | (x < 0.0f));
+    vf32 edge = rf_select_vf32(x == 0.0f, rf_splat_vf32(-RF_INFINITY), nan_if_negative);
     return rf_select_vf32((x > 0.0f) & (x < RF_INFINITY), logarithm, edge);
 }
 
-// for O:E:H:L in log:1:0x1.62e4p-1f:1.4286068e-6f log2:1.44269504f:1:0 log10:0.43429448f:0x1.344p-2f:4.605039e-6f
-// The logarithm of 2 is split into a part whose multiples are exact, and the rest.
-RF_MATHS vf32 rf_$O_vf32(vf32 x) {
-    vf32 exponent, near = rf_log_near_one(rf_split_float(x, &exponent)) * $E;
-    return rf_log_edges(x, rf_scale_add(exponent, $H, rf_scale_add(exponent, $L, near)));
+// In the base where e and 2 have these logarithms. That of 2 is split into a part whose multiples
+// are exact, and the rest.
+RF_INLINE vf32 rf_logarithm(vf32 x, f32 of_e, f32 of_two, f32 rest) {
+    vf32 exponent, near = rf_log_near_one(rf_split_float(x, &exponent)) * of_e;
+    return rf_log_edges(x, rf_scale_add(exponent, of_two, rf_scale_add(exponent, rest, near)));
+}
+
+RF_MATHS vf32 rf_log_vf32(vf32 x) { return rf_logarithm(x, 1, 0x1.62e4p-1f, 1.4286068e-6f); }
+
+RF_MATHS vf32 rf_log2_vf32(vf32 x) { return rf_logarithm(x, 1.44269504f, 1, 0); }
+
+RF_MATHS vf32 rf_log10_vf32(vf32 x) {
+    return rf_logarithm(x, 0.43429448f, 0x1.344p-2f, 4.605039e-6f);
 }
 
 // Adds back what rounding `1 + x` lost.
@@ -141,7 +151,8 @@ RF_OUTLINE vf32 rf_pow_vf32(vf32 x, vf32 y) {
     power = rf_select_vf32(unit, rf_splat_vf32(1), power);
     vbool integral = rf_trunc_vf32(y) == y, odd = integral & (rf_trunc_vf32(y * 0.5f) != y * 0.5f);
     power = rf_select_vf32(odd, rf_copysign_vf32(power, x), power);
-    return rf_select_vf32(~integral & (x < 0.0f) & (x > -RF_INFINITY), rf_splat_vf32(RF_NAN), power);
+    vbool undefined = ~integral & (x < 0.0f) & (x > -RF_INFINITY);
+    return rf_select_vf32(undefined, rf_splat_vf32(RF_NAN), power);
 }
 
 // `sin(x + quarters * pi / 2)`, for an `x` that is not `rf_many_turns`.
@@ -229,9 +240,3 @@ RF_INLINE f32 rf_$O_f32(f32 x) { return rf_$O_vf32(rf_splat_vf32(x))[0]; }
 
 // for O in pow atan2 hypot fmod
 RF_INLINE f32 rf_$O_f32(f32 x, f32 y) { return rf_$O_vf32(rf_splat_vf32(x), rf_splat_vf32(y))[0]; }
-
-RF_INLINE f64 rf_sigmoid_f64(f64 x) { return 1 / (1 + rf_exp_f64(-x)); }
-
-RF_INLINE vf64 rf_sigmoid_vf64(vf64 x) {
-    return rf_div_vf64(rf_splat_vf64(1), rf_add_vf64(rf_splat_vf64(1), rf_exp_vf64(rf_neg_vf64(x))));
-}

@@ -26,7 +26,7 @@ RF_INLINE void rf_store_v$T($T *run, v$T x) {
     ((unaligned *)run)[1] = x.upper;
 }
 
-// for T in i8 i16 i32 i64 u8 u16 u32 u64 f16 bf16 f32 f64; I in i32 i64
+// for T in STORED; I in i32 i64
 RF_OUTLINE v$T rf_gather_each_v$T_v$I(const $T *array, v$I index, u32 bits) {
     v$T x = {0};
     RF_EACH_SET_LANE(bits) RF_LANE($T, x, lane) = array[RF_LANE($I, index, lane)];
@@ -44,10 +44,10 @@ RF_INLINE v$T rf_gather_v$T_vi32(const $T *array, vi32 index, vbool mask) {
 #endif
 }
 
-// for T in i8 i16 i32 i64 u8 u16 u32 u64 f16 bf16 f32 f64; I in i32 i64
+// for T in STORED; I in i32 i64
 #define rf_gather_v$T_v$I(array, index, mask) rf_gather_each_v$T_v$I(array, index, rf_bits(mask))
 
-// for T in i8 i16 i32 i64 u8 u16 u32 u64 f16 bf16 f32 f64; I in i32 i64
+// for T in STORED; I in i32 i64
 RF_OUTLINE void rf_scatter_v$T_v$I($T *array, v$I index, v$T x, vbool mask) {
     RF_EACH_SET_LANE(rf_bits(mask)) array[RF_LANE($I, index, lane)] = RF_LANE($T, x, lane);
 }
@@ -107,7 +107,7 @@ RF_INLINE bool rf_has_stride_v$I(v$I index, $I stride, vbool mask) {
     return rf_covers(rf_eq_v$I(index, rf_ramp_v$I(rf_lane_v$I(index, 0), stride)), mask);
 }
 
-// for T in i8 i16 i32 i64 u8 u16 u32 u64 f16 bf16 f32 f64; I in i32 i64
+// for T in STORED; I in i32 i64
 RF_ACCESS v$T rf_load_if_run_v$T_v$I(const $T *array, v$I index, vbool mask) {
     if (RF_LIKELY(rf_has_stride_v$I(index, 1, mask)))
         return rf_load_run_v$T(array + rf_lane_v$I(index, 0), mask);
@@ -124,7 +124,7 @@ RF_ACCESS v$T rf_load_if_same_v$T_v$I(const $T *array, v$I index, vbool mask) {
 // for T in i8 i16 u8 u16 f16 bf16; I in i32 i64
 #define rf_load_if_same_v$T_v$I(array, index, mask) rf_gather_v$T_v$I(array, index, mask)
 
-// for T in i8 i16 i32 i64 u8 u16 u32 u64 f16 bf16 f32 f64; I in i32 i64
+// for T in STORED; I in i32 i64
 RF_ACCESS void rf_store_if_run_v$T_v$I($T *array, v$I index, v$T x, vbool mask) {
     if (RF_LIKELY(rf_has_stride_v$I(index, 1, mask)))
         return rf_store_run_v$T(array + rf_lane_v$I(index, 0), x, mask);
@@ -132,7 +132,8 @@ RF_ACCESS void rf_store_if_run_v$T_v$I($T *array, v$I index, v$T x, vbool mask) 
 }
 
 // One load fetches both elements of a pair. Lanes outside the mask fetch the array's first pair.
-RF_ACCESS void rf_gather_pairs(const f32 *array, vi32 first, vi32 second, vbool mask, vf32 *low, vf32 *high) {
+RF_ACCESS void rf_gather_pairs(const f32 *array, vi32 first, vi32 second, vbool mask,
+                               vf32 *low, vf32 *high) {
 #if RF_AVX2
     if (RF_LIKELY(rf_covers(second == first + 1, mask))) {
         typedef f64 __attribute__((aligned(4))) pair;

@@ -47,8 +47,9 @@ static void run_on_new_threads(rf_task *task, void *data, i64 count) {
 // Runs `task(data, 0)` to `task(data, count - 1)`, each on its own thread if there are enough.
 // The team is always PyTorch's whole one, because OpenMP ends the threads that a team leaves out.
 RF_EXPORT void rf_parallel(rf_task *task, void *data, i64 count) {
+    rf_job team = {task, data, count};
     if (count == 1) task(data, 0);
-    else if (rf_openmp.parallel) rf_openmp.parallel(run_in_team, &(rf_job){task, data, count}, 0, 0);
+    else if (rf_openmp.parallel) rf_openmp.parallel(run_in_team, &team, 0, 0);
     else run_on_new_threads(task, data, count);
 }
 
@@ -92,7 +93,8 @@ static void run_part(rf_progress *progress, rf_worker *worker, i64 part) {
     i64 at[] = {block % columns, block / columns % rows, block / columns / rows};
     while (block < end && part < __atomic_load_n(&progress->failed_part, __ATOMIC_RELAXED)) {
         i64 count = least(least(end - block, columns - at[0]), launch->blocks_at_once);
-        if (launch->run_blocks(worker, at, count) == RF_FAULT) return report(progress, part, worker->fault);
+        if (launch->run_blocks(worker, at, count) == RF_FAULT)
+            return report(progress, part, worker->fault);
         block += count, at[0] += count;
         if (at[0] == columns) at[0] = 0, at[1]++;
         if (at[1] == rows) at[1] = 0, at[2]++;
@@ -114,32 +116,13 @@ static void run_parts(void *data, i64 thread) {
     char *shared = (char *)whole_lines((i64)memory) + launch->exchange_bytes;
     rf_worker worker = {
         launch, arguments, contended, shared, shared + shared_bytes, fault, &progress->failed_part};
-    for (i64 part; (part = __atomic_fetch_add(&progress->next_part, 1, __ATOMIC_RELAXED)) < launch->parts;)
+    i64 part;
+    while ((part = __atomic_fetch_add(&progress->next_part, 1, __ATOMIC_RELAXED)) < launch->parts)
         run_part(progress, &worker, part);
     free(memory);
 }
 
-// Adds the copies to the array and leaves them zero. Only elements that were added to are written:
-// the gaps in a strided array belong to somebody else.
-#define DEFINE_MERGE(T, splat, load, store, add, differs, add_run)                         \
-    static void merge_##T(char *array, const rf_copies *c, i64 count, i64 start, i64 end) { \
-        const v##T zero = splat(0);                                                        \
-        for (i64 at = start * RF_LANES; at < end * RF_LANES; at += RF_LANES) {             \
-            v##T sum = zero;                                                               \
-            for (i64 k = 0; k < count; k++) {                                              \
-                T *run = (T *)(c->first + k * c->bytes_apart) + at;                        \
-                if (!rf_any(differs(load(run), zero))) continue;                           \
-                sum = add(sum, load(run));                                                 \
-                store(run, zero);                                                          \
-            }                                                                              \
-            vbool changed = differs(sum, zero);                                            \
-            if (rf_any(changed)) add_run((T *)array + at, sum, changed, 0);                \
-        }                                                                                  \
-    }
-DEFINE_MERGE(i32, rf_splat_vi32, rf_load_vi32, rf_store_vi32, rf_add_vi32, rf_ne_vi32, rf_add_run_vi32)
-DEFINE_MERGE(i64, rf_splat_vi64, rf_load_vi64, rf_store_vi64, rf_add_vi64, rf_ne_vi64, rf_add_run_vi64)
-DEFINE_MERGE(f32, rf_splat_vf32, rf_load_vf32, rf_store_vf32, rf_add_vf32, rf_ne_vf32, rf_add_run_vf32)
-DEFINE_MERGE(f64, rf_splat_vf64, rf_load_vf64, rf_store_vf64, rf_add_vf64, rf_ne_vf64, rf_add_run_vf64)
+typedef void rf_merge(void *array, char *copies, i64 bytes_apart, i64 count, i64 start, i64 end);
 
 static void merge_share(void *data, i64 thread) {
     const rf_progress *progress = data;
@@ -148,9 +131,10 @@ static void merge_share(void *data, i64 thread) {
         i64 runs = (c->elements + RF_LANES - 1) / RF_LANES;
         i64 start = share_start(runs, progress->merging_threads, thread);
         i64 end = share_start(runs, progress->merging_threads, thread + 1);
-        (c->is_float ? (c->itemsize == 4 ? merge_f32 : merge_f64)
-                     : (c->itemsize == 4 ? merge_i32 : merge_i64))(
-            launch->arguments[c->argument].address, c, launch->parts - 1, start, end);
+        rf_merge *merge = c->is_float ? (c->itemsize == 4 ? rf_merge_f32 : rf_merge_f64)
+                                      : (c->itemsize == 4 ? rf_merge_i32 : rf_merge_i64);
+        char *array = launch->arguments[c->argument].address;
+        merge(array, c->first, c->bytes_apart, launch->parts - 1, start, end);
     }
 }
 
