@@ -182,3 +182,20 @@ def test_exchanging_an_element_for_an_equal_value_passes_the_gradient(device):
         return y
 
     check_derivatives(run, lambda x: x[[1, 0, 3, 2]], doubles(4), device=device)
+
+
+def test_an_element_that_is_raised_and_then_lowered_to_where_it_was(device):
+    @simt.jit
+    def there_and_back(x, y, seen):
+        i = simt.grid(1)
+        old = y[i ^ 1]
+        simt.atomic.max(y, i ^ 1, x[i] + 3)
+        seen[i] = y[i ^ 1]
+        simt.atomic.min(y, i ^ 1, old)
+
+    def run(x, y):
+        seen = torch.empty_like(x)
+        there_and_back.forall(4)(x, y, seen)
+        return y, seen
+
+    check_derivatives(run, lambda x, y: (y, x + 3), doubles(4), doubles(4), device=device)

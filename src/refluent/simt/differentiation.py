@@ -56,7 +56,7 @@ class Differentiation:
         if isinstance(family, DerivativeError):
             self.call.run(tensors)
             return notes
-        before = {x: tensors[x].clone() for x, stored in family.contests.items() if not stored}
+        before = {x: tensors[x].clone() for x, returns in family.contests.items() if not returns}
         if family.journal.layout.arrays and self.call.executable(family.journal.writer):
             notes = self._write_journal(tensors)
         else:

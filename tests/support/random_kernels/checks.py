@@ -221,10 +221,10 @@ class _Trial:
     def check_second_derivatives(self):
         """The derivative of `gradient · direction` in a cotangent is that output's tangent."""
         expected = self.differences(lambda inputs: self.gradients(inputs)[0])
-        cotangent = self.cotangents["result"].requires_grad_()
+        seeds = {f"cotangent of {k}": x.requires_grad_() for k, x in self.cotangents.items()}
+        expected |= {f"cotangent of {name}": x for name, x in self.tangents.items()}
         gradients, leaves = self.gradients(self.inputs, create_graph=True)
-        leaves["cotangent"], expected["cotangent"] = cotangent, self.tangents["result"]
-        products = self.differentiate(_dot(gradients, self.direction)[0], leaves)
+        products = self.differentiate(_dot(gradients, self.direction)[0], leaves | seeds)
         _compare(products, expected, self.rough * 10)
 
     def compare_products(self, tangents, tolerance):

@@ -160,7 +160,7 @@ class _Kernel(Statements):
             width,
             layout,
             is_float=self.chance(0.88),
-            atomic=self.pick("add", "add", "max", "min"),
+            atomics=self.pick(("add",), ("add",), ("max",), ("min",), ("max", "min")),
             row=launch.block[0] if launch.block else 0,
         )
 

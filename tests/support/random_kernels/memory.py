@@ -14,7 +14,7 @@ class Use(NamedTuple):
     - "own": anything, to the cells of the owner `detail`, which is different for each thread.
     - "leader": anything, to any cell, if the condition `detail` holds, as it does for one thread.
     - "read": load any cell.
-    - "atomic": apply the array's atomic to any cell.
+    - "atomic": apply the atomic `detail` to any cell.
     - "agree": store to any cell the formula `detail` of its owner.
     """
 
@@ -33,7 +33,7 @@ class Buffer:
     width: int
     layout: str
     is_float: bool
-    atomic: str
+    atomics: tuple[str, ...]
     row: int = 0  # In the layout "tile", the threads in a row of the block.
 
     @property
@@ -87,7 +87,7 @@ class Buffer:
             Use("own", random.choice(owners)): 6,
             Use("leader", f"{me} == {random.choice((0, count - 1))}"): 0.5,
             Use("read"): 0 if self.space == "global" else 6,
-            Use("atomic"): 3,
+            Use("atomic", random.choice(self.atomics)): 3,
             Use("agree", formula): 0.7,
         }
         return random.choices(list(uses), list(uses.values()))[0]

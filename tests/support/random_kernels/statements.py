@@ -95,7 +95,9 @@ class Statements(Expressions):
     def atomic(self, scope, buffer):
         value = self.bounded(scope) if buffer.is_float else f"{self.integer(scope)} % 17 - 8"
         array, indices = self.place(scope, buffer)
-        return f"simt.atomic.{buffer.atomic}({array}, ({indices}), {value})"
+        kind, detail = self.uses[buffer]
+        name = detail if kind == "atomic" else self.pick(*buffer.atomics)
+        return f"simt.atomic.{name}({array}, ({indices}), {value})"
 
     def write(self, scope, buffer=None):
         buffers = self.buffers("own", "leader", "atomic", "agree")

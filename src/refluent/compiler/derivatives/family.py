@@ -8,6 +8,7 @@ reverse kernel, since the form is symmetric in them.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -100,10 +101,15 @@ class Family:
 
     @cached_property
     def contests(self) -> dict[Array, bool]:
-        """The outputs with selecting atomics, and whether each is also overwritten outright."""
-        writes = [op for op in self.kernel.body.walk() if op.array in self.outputs]
-        stored = {op.array for op in writes if op.name == "store" or op.attr == "exch"}
-        return {op.array: op.array in stored for op in writes if op.attr in SELECTING}
+        """The outputs with selecting atomics, and whether an element can come back to its value.
+
+        It cannot if only maxima, or only minima, change the array.
+        """
+        kinds = defaultdict(set)
+        for op in self.kernel.body.walk():
+            if op.array in self.outputs and op.name in WRITES and op.attr != "add":
+                kinds[op.array].add(op.attr)
+        return {x: len(by) > 1 or "exch" in by for x, by in kinds.items() if by & SELECTING}
 
     @cached_property
     def needed_inputs(self) -> list[Array]:
