@@ -151,6 +151,12 @@ def test_a_cell_that_cannot_start_from_none(arguments):
         rf.Recurrence(lambda x, h: h * x)(XS, **arguments)
 
 
+def test_a_forgotten_returns_output():
+    cell = nn.GRUCell(3, 4)
+    with pytest.raises(rf.RecurrenceError, match="pass returns_output=True"):
+        rf.Recurrence(lambda x, h: (x, cell(x, h)))(XS)
+
+
 def test_wrong_options():
     with pytest.raises(rf.RecurrenceError, match="one step"):
         rf.Recurrence(nn.LSTM(3, 4))

@@ -141,10 +141,20 @@ def test_a_hook_runs_at_every_step_and_never_in_tracing():
     assert_is_the_loop(layer)
 
 
-def test_a_branch_on_the_batch_size():
-    layer = rf.Recurrence(Doing(lambda cell, h: h if h.shape[0] < 10 else -h))
+@pytest.mark.parametrize(
+    "twist",
+    [
+        lambda cell, h: h if h.shape[0] < 10 else -h,
+        lambda cell, h: h if len(h) < 10 else -h,
+        lambda cell, h: h if h.numel() < 160 else -h,
+        lambda cell, h: h if h.size(0) % 3 else -h,
+    ],
+)
+def test_a_branch_on_the_batch_size(twist):
+    layer = rf.Recurrence(Doing(twist))
     assert layer.explain(torch.randn(3, 4, 3, dtype=torch.float64)).fused
-    with pytest.warns(rf.FusionWarning, match="compares the batch size with 10"):
+    assert "len" not in globals()
+    with pytest.warns(rf.FusionWarning, match="compares the batch size with"):
         assert_is_the_loop(layer, batch=12)
 
 

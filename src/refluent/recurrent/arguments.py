@@ -135,7 +135,9 @@ def _checked_lengths(given: Any, steps: int, batch: int, unbatched: bool) -> Ten
 
 
 def _packed_like(padded: Tensor, like: Any) -> PackedSequence:
-    times, ranks = (torch.arange(padded.shape[1]) < like.batch_sizes[:, None]).nonzero().T
+    times, ranks = (
+        (torch.arange(padded.shape[1], device="cpu") < like.batch_sizes[:, None]).nonzero().T
+    )
     times, ranks = times.to(padded.device), ranks.to(padded.device)
     rows = ranks if like.sorted_indices is None else like.sorted_indices[ranks]
     data = padded.flatten(0, 1).index_select(0, times * padded.shape[1] + rows)

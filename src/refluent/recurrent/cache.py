@@ -69,6 +69,9 @@ class Lookup:
             raise Unfusable("its state or input holds something other than tensors") from None
         self.is_new = self._entry is None
 
+    def watches(self, attribute: str) -> bool:
+        return attribute in self._key[0]
+
     def put_off(self) -> None:
         """Notes that this cell has been seen, without planning it yet."""
         _store(self._key, _SEEN)
@@ -79,8 +82,9 @@ class Lookup:
             entry = self._once(self._key, lambda: Scheduled(Plan(self._tracer(), self._signature)))
         if isinstance(entry, Unfusable):
             raise type(entry)(entry.reason, entry.position)
-        for compare, number, outcome in entry.plan.conditions:
-            if compare(self._batch, number) != outcome:
+        for condition in entry.plan.conditions:
+            if not condition.holds(self._batch):
+                number = condition.operations[-1][1]
                 raise Unfusable(f"it compares the batch size with {number}, and acts on the answer")
         return entry
 

@@ -71,7 +71,7 @@ def run(cell: Cell, sequences: Sequences, options: Options, layer: Any = None) -
         return run_loop(cell, sequences)
     planned = getattr(_planned, name)
     if isinstance(stock, StockCell):
-        externals = stock.weights
+        externals: list[Any] = stock.weights
     else:
         # The compiled code itself may have set an attribute, which planning could not see.
         if any(_follow(layer, path) != value for path, value in planned.settings):
@@ -132,7 +132,11 @@ def _plan(who: Any, call: Any, schedule: str | None, insists: bool) -> str:
     ]
     if scheduled.plan.conditions or (() in paths and not is_stock):
         return ""
-    settings = [item for item in attributes.items() if type(item[1]) in (bool, int, float, str)]
+    settings = [
+        (path, value)
+        for path, value in attributes.items()
+        if type(value) in (bool, int, float, str) and lookup.watches(path[-1])
+    ]
     torch.compiler.allow_in_graph(_fused)
     trace = scheduled.plan.trace
     results = tuple, None, (trace.output_structure, trace.state_structure)

@@ -24,7 +24,11 @@ def explain_failure(cell: Cell, x: Any, state: Any, error: Exception) -> str | N
             "The cell cannot start from state=None. Pass a state (and with resets, a reset_state), "
             "or let the cell make one: `if state is None: state = x.new_zeros(len(x), size)`."
         )
-    reason = _misplaced(cell, x, state) or _misshapen(cell, x, state, error)
+    reason = (
+        _misplaced(cell, x, state)
+        or _returns_output(cell, x, state)
+        or _misshapen(cell, x, state, error)
+    )
     return reason and f"{reason} The cell raised {type(error).__name__}: {error}"
 
 
@@ -44,22 +48,39 @@ def _misplaced(cell: Cell, x: Any, state: Any) -> str | None:
             is_data = tensor.is_floating_point() or name == "state" or _input_size(cell)
             casts = torch.is_autocast_enabled() or torch.is_autocast_enabled("cpu")
             if is_data and len(dtypes) == 1 and tensor.dtype not in dtypes and not casts:
-                return f"{name} has dtype {tensor.dtype}, but must have {min(dtypes)} like {owner}."
+                return (
+                    f"{name} has dtype {tensor.dtype}, but must have {dtypes.pop()} like {owner}."
+                )
     return None
+
+
+def _returns_output(cell: Cell, x: Any, state: Any) -> str | None:
+    """A cell that is being given back its own output along with its state."""
+    if cell.returns_output or not isinstance(state, tuple) or len(state) != 2:
+        return None
+    result = _attempt(cell, x, state[1])
+    if result is None or describe_shapes(result) != describe_shapes(state):
+        return None
+    return "The cell seems to return (y, state). If so, pass returns_output=True."
+
+
+def _attempt(cell: Cell, x: Any, state: Any) -> Any:
+    """The next state, or None if the cell fails."""
+    try:
+        with torch.no_grad():
+            return cell(x, state)[1]
+    except Exception:
+        return None
 
 
 def _misshapen(cell: Cell, x: Any, state: Any, error: Exception) -> str | None:
     size = _input_size(cell)
     if size and isinstance(x, Tensor) and x.shape[-1:] != (size,):
         return f"Each step of xs has shape {tuple(x.shape)}, but the cell's input_size is {size}."
-    if state is not None:
-        try:
-            with torch.no_grad():
-                expected = describe_shapes(cell(x, None)[1])
-        except Exception:
-            expected = None
-        if expected not in (None, describe_shapes(state)):
-            return f"state has shape {describe_shapes(state)}, but {expected} was expected."
+    if state is not None and (fresh := _attempt(cell, x, None)) is not None:
+        given, expected = describe_shapes(state), describe_shapes(fresh)
+        if given != expected:
+            return f"state has shape {given}, but {expected} was expected."
     if any(word in str(error) for word in ("shape", "size", "dimension")):
         given = "None" if state is None else f"of shape {describe_shapes(state)}"
         return f"The cell failed on a step of xs of shape {describe_shapes(x)} and state {given}."

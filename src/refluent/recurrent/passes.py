@@ -121,7 +121,8 @@ class _Totals:
             )
 
     def __call__(self, totals: Tensor) -> dict[Port, Tensor]:
-        gradients, summed = {}, totals.sum(0)
+        gradients: dict[Port, Tensor] = {}
+        summed = totals.sum(0)
         for ports, widths, take in self._groups:
             source = summed if ports[0].varies is Varies.NEVER else totals
             chosen = source if take is None else take(source)

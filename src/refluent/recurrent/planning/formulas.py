@@ -101,7 +101,7 @@ def _pow(x: Operand, exponent: Operand) -> Term:
     if exponent in (-0.5, 0.5):
         return x.apply("sqrt" if exponent > 0 else "rsqrt")
     if exponent in (-2, -1, 1, 2, 3, 4):
-        power = math.prod([x] * int(abs(exponent)))
+        power: Any = math.prod([x] * int(abs(exponent)))
         return power if exponent > 0 else 1 / power
     return x.apply("pow", exponent)
 

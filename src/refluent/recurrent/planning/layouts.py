@@ -100,7 +100,7 @@ class Layouts:
     def _owners_by_position(self, owners: np.ndarray, shape: Sequence[int]) -> np.ndarray:
         """Gives rows to groups that are the same in every row, by where they lie."""
         known = owners != self.batch
-        result = self.call and self.call.results[0]
+        result = self.call.results[0] if self.call else None
         if not known.any() and (result is None or result.batch_axis is None):
             return owners
         # The batch is outermost in its axis. Where nothing tells which axis, the result's does.

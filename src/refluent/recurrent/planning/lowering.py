@@ -117,7 +117,7 @@ class Lowering:
         except RowsMeet:
             call = tensor.call
             reason = f"{call.name if call else 'it'} mixes the rows of the batch"
-            raise Unfusable(reason, call and call.position) from None
+            raise Unfusable(reason, tensor.position) from None
 
     def _lower_call(self, call: Call, results: list[Any]) -> None:
         if any(0 in result.shape or result.dtype.is_complex for result in results):

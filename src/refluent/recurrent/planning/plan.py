@@ -128,7 +128,7 @@ def _check_state(given: Forms, trace: Trace) -> None:
     for tensor in trace.state:
         if not tensor.dtype.is_floating_point:
             reason = f"its state holds {tensor.dtype}, and only floats are carried between steps"
-            raise Unfusable(reason, tensor.call and tensor.call.position)
+            raise Unfusable(reason, tensor.position)
 
 
 class _StepGraph(Graph):

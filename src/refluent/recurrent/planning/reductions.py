@@ -115,7 +115,7 @@ def _layer_norm(
 
 
 def _softmax(on: Along, x: Tensor, dim: int, *_: Any) -> Tensor:
-    _, powers, total = on.shifted_exponentials(x, dim)
+    _shift, powers, total = on.shifted_exponentials(x, dim)
     return on.map(operator.mul, powers, on.map(lambda total: 1 / total, total))
 
 

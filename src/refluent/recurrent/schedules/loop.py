@@ -95,7 +95,7 @@ def _choose(rows: Tensor, chosen: Any, others: Any) -> Any:
     """Two nests merged row by row."""
 
     def choose(tensor: Tensor, other: Tensor) -> Tensor:
-        if torch.broadcast_shapes(tensor.shape, other.shape)[:1] != rows.shape:
+        if torch.broadcast_tensors(tensor, other)[0].shape[:1] != rows.shape:
             raise RecurrenceError(
                 "With lengths or resets, each tensor of the state and the output must have the "
                 f"batch ({len(rows)}) as its first axis, but one has shape {tuple(tensor.shape)}."

@@ -23,7 +23,7 @@ def mark_batch_axes(trace: Trace, twin: Trace) -> None:
         for axis in axes:
             if len(axes) > 1 or tensor.shape[axis] * twin.batch != other.shape[axis] * trace.batch:
                 name = call.name if call else "a result"
-                raise Unfusable(f"{name} mixes the rows of the batch", call and call.position)
+                raise Unfusable(f"{name} mixes the rows of the batch", tensor.position)
             tensor.batch_axis = axis
 
     for call, other in zip(trace.calls, twin.calls, strict=False):
@@ -53,7 +53,7 @@ def mark_batch_axes(trace: Trace, twin: Trace) -> None:
 
 def _unrepeatable(call: Call | None) -> Unfusable:
     reason = "what it does changes from one call to the next, or with the batch size"
-    return Unfusable(reason, call and call.position)
+    return Unfusable(reason, call.position if call else None)
 
 
 def _same_function(call: Call, other: Call) -> bool:

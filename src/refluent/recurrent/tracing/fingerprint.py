@@ -46,6 +46,7 @@ class Fingerprint:
         containers: The dicts, lists, closure cells and so on that the cell could change.
         modules: The modules within reach.
         code: The user's code within reach.
+        namespaces: The globals of that code.
     """
 
     def __init__(self, function: Any, *others: Any) -> None:
@@ -69,6 +70,7 @@ class Fingerprint:
         self.containers: list[Any] = []
         self.modules: list[nn.Module] = []
         self.code: list[types.CodeType] = []
+        self.namespaces: list[dict[str, Any]] = []
         self._parts: list[Any] = []
         self._seen: dict[int, tuple[int, Any]] = {}
         self._reflective = not _REFLECTION.isdisjoint(self._names)
@@ -108,7 +110,7 @@ class Fingerprint:
             self._table(table, table)
 
     def _instance(self, value: Any, hidden: frozenset[str] = frozenset()) -> None:
-        own_classes, wholly_own = _lineage(type(value))
+        own_classes, wholly_own = _lineage(value.__class__)
         self._parts.append(type(value))
         for own_class in own_classes:
             self._visit(own_class)
@@ -183,6 +185,7 @@ class Fingerprint:
             return
         code = function.__code__
         self.code.append(code)
+        self.namespaces.append(namespace)
         self._parts.append(_Identity(code))
         for part in (function.__defaults__, function.__kwdefaults__, function.__closure__):
             self._visit(part)

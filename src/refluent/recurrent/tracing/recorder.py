@@ -119,7 +119,9 @@ class Recorder(private.DispatchMode):
         if "batch_norm" in name:
             raise refuse("it uses batch_norm, whose statistics mix the rows of the batch")
         if name == "lift_fresh":
-            self._remember(args[0], Traced(tuple(args[0].shape), args[0].dtype, literal=args[0]))
+            self._remember(
+                args[0], Traced(tuple(args[0].shape), args[0].dtype, literal=args[0].clone())
+            )
             self._known[id(args[0])][2].protection = "a tensor made from Python data"
             return args[0]
         if name == "detach" and not args[0].requires_grad:

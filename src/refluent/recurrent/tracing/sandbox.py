@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.weight_norm import WeightNorm
 
@@ -39,6 +39,10 @@ def sandbox(fingerprint: Fingerprint) -> Iterator[None]:
         with ExitStack() as stack:
             for module in filter(_has_hooks, fingerprint.modules):
                 stack.enter_context(module.register_forward_pre_hook(_stopper(), prepend=True))
+            for namespace in fingerprint.namespaces:
+                if "len" not in namespace:
+                    namespace["len"] = _length
+                    stack.callback(namespace.pop, "len")
             yield
     finally:
         changed = [name for container, before in snapshots for name in _undo(container, before)]
@@ -50,6 +54,11 @@ def sandbox(fingerprint: Fingerprint) -> Iterator[None]:
     if sampled:
         reason = "it draws from Python's or NumPy's random generator; draw from PyTorch's"
         raise Unfusable(reason, _mention(fingerprint, "random"))
+
+
+def _length(value: Any) -> int:
+    """`len`, except that it does not turn a `BatchSize` into a plain int."""
+    return value.shape[0] if isinstance(value, Tensor) and value.ndim else len(value)
 
 
 def _has_hooks(module: nn.Module) -> bool:

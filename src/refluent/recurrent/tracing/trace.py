@@ -31,6 +31,10 @@ class Traced:
     call: Call | None = None
     batch_axis: int | None = None
 
+    @property
+    def position(self) -> Position | None:
+        return self.call.position if self.call else None
+
 
 @dataclass(eq=False)
 class Call:

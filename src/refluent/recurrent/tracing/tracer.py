@@ -19,12 +19,13 @@ from refluent import _torch_private as private
 from refluent.recurrent import nests
 from refluent.recurrent.cell import Cell
 from refluent.recurrent.errors import Unfusable
+from refluent.recurrent.tracing.batch_size import Condition
 from refluent.recurrent.tracing.comparison import mark_batch_axes
 from refluent.recurrent.tracing.fingerprint import Fingerprint
 from refluent.recurrent.tracing.recorder import Recorder
 from refluent.recurrent.tracing.sandbox import sandbox
 from refluent.recurrent.tracing.trace import Trace, calls_behind
-from refluent.recurrent.tracing.watcher import Condition, Watcher
+from refluent.recurrent.tracing.watcher import Watcher
 
 _BATCHES = (5, 7)
 
@@ -78,7 +79,7 @@ class Tracer:
             if self._per_row or not per_row:
                 raise
         self._per_row = per_row
-        self.conditions.add((operator.eq, self.batch, True))
+        self.conditions.add(Condition(((operator.eq, self.batch),), True))
         return self._trace_twice(state)
 
     def steady_trace(self, state: Forms) -> Trace:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable
+import math
 from typing import Any
 
 import torch
@@ -11,12 +10,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from refluent.recurrent.nests import map_tensors
+from refluent.recurrent.tracing.batch_size import BatchSize, Condition
 from refluent.recurrent.tracing.plain_forms import PLAIN_FORMS
 from refluent.recurrent.tracing.recorder import Recorder, refuse
 from refluent.recurrent.tracing.trace import replace_in_arguments
-
-# A comparison that the cell made of the batch size: `compare(batch, number)` gave `outcome`.
-Condition = tuple[Callable[[int, int], bool], int, bool]
 
 _UNSEEN_EFFECTS = {
     "a gradient hook or a derivative": "register_hook retain_grad backward grad",
@@ -27,26 +24,6 @@ _UNSEEN_EFFECTS = {
 _REFUSED = {name: effect for effect, names in _UNSEEN_EFFECTS.items() for name in names.split()}
 
 
-def _noting(compare: Callable[[int, int], bool]) -> Callable[..., Any]:
-    def method(self: _BatchSize, other: Any) -> Any:
-        outcome = compare(int(self), int(other) if isinstance(other, _BatchSize) else other)
-        if type(other) in (int, float):
-            self.conditions.add((compare, other, outcome))
-        return outcome
-
-    return method
-
-
-class _BatchSize(int):
-    """The batch size as a cell sees it in a shape. It notes what it is compared with."""
-
-    conditions: set[Condition]
-    __hash__ = int.__hash__
-    __eq__, __ne__ = _noting(operator.eq), _noting(operator.ne)
-    __lt__, __le__ = _noting(operator.lt), _noting(operator.le)
-    __gt__, __ge__ = _noting(operator.gt), _noting(operator.ge)
-
-
 class Watcher(TorchFunctionMode):
     """Refuses unseen effects, and swaps in plain forms and the `stand_ins` of tensors (by id)."""
 
@@ -55,8 +32,7 @@ class Watcher(TorchFunctionMode):
         self.conditions: set[Condition] = set()
         self._recorder = recorder
         self._stand_ins = stand_ins
-        self._batch = _BatchSize(batch)
-        self._batch.conditions = self.conditions
+        self._batch = BatchSize(batch, self.conditions)
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -73,6 +49,8 @@ class Watcher(TorchFunctionMode):
         if function in PLAIN_FORMS:
             return self._in_plain_form(function, args, kwargs)
         result = function(*args, **kwargs)
+        if name == "numel":
+            return math.prod(map(self._marked, args[0].shape))
         if name not in ("size", "shape"):
             return result
         if isinstance(result, torch.Size):
