@@ -52,7 +52,7 @@ def _add_quick_tests(
             _add_quick_tests(inner, strides, originals)
         if op.name == "check":
             originals[op] = op.operands
-            op.operands = _quick_test(builder, *op.operands[:2], strides)
+            op.operands = _quick_test(builder, op.operands[0], op.operands[1], strides)
         builder.block.ops.append(op)
     block.ops = builder.block.ops
 

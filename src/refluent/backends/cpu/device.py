@@ -14,9 +14,8 @@ from refluent.backends.cpu.toolchain import Toolchain, find_toolchain
 from refluent.backends.cpu.usage import Usage
 from refluent.compiler.ir import Function
 
-# The code is vectors already, so higher levels would mostly cost time to compile. The second
-# makes gcc clear the upper halves of registers before it calls libm, which else runs far slower.
-_OPTIMISATION = ("-O1", "-fexpensive-optimizations")
+# The code is vectors already, so higher levels would mostly cost time to compile.
+_OPTIMISATION = ("-O1",)
 
 # Without the first two, a call on a path that is hardly ever taken keeps every vector out of
 # registers. The others keep allocating registers from taking quadratic time in a long kernel.

@@ -9,9 +9,10 @@ from typing import NamedTuple
 from refluent.backends.cpu import library
 from refluent.backends.cpu.checks import defer_checks
 from refluent.backends.cpu.countdowns import align_countdowns
+from refluent.backends.cpu.counts import Product
 from refluent.backends.cpu.gangs import AXIS_ORDERS, LANE, crossing_barriers, for_gangs, may_wait
 from refluent.backends.cpu.neighbours import pair_neighbours
-from refluent.backends.cpu.rows import Length, split_rows
+from refluent.backends.cpu.rows import split_rows
 from refluent.backends.cpu.strides import CONSECUTIVE, UNIFORM, Strides
 from refluent.backends.cpu.usage import SUMMABLE, Usage
 from refluent.backends.cpu.vector_printer import VectorPrinter, call
@@ -29,13 +30,14 @@ class Variant(NamedTuple):
 
     axis: int | None  # Along which a gang's threads lie, or `None` for gangs of one.
     contended_sums: bool = False  # Whether an array that is only added to may be without copies.
-    long_rows: tuple[Length, ...] = ()  # Those of the `row_lengths` that are long.
+    long_rows: tuple[Product, ...] = ()  # Those of the `row_lengths` that are long.
 
 
 def print_kernel(usage: Usage, variant: Variant, lanes: int) -> str:
     """A whole C program, which exports `rf_run_blocks` and `rf_frame_bytes`."""
     axis = variant.axis
-    given = {} if axis is None else dict.fromkeys((THREAD[axis], LANE), CONSECUTIVE)
+    along_lanes: tuple[Value, ...] = () if axis is None else (THREAD[axis], LANE)
+    given = dict.fromkeys(along_lanes, CONSECUTIVE)
     width = 1 if axis is None else lanes
     kernel = for_gangs(align_countdowns(usage.kernel, given), width)
     split_rows(kernel, given, variant.long_rows)
@@ -159,9 +161,7 @@ class _KernelPrinter(VectorPrinter):
                 self.phases += 1
                 self.write(f"return {self.phases}; phase{self.phases}:;")
             case "gang_first":
-                self.define(
-                    op.result, call("rf_first_of_run", self.name(op.operands[0]), self.mask)
-                )
+                self.define(op.result, f"{self.name(op.operands[0])} + rf_first({self.mask})")
             case "gang_max":
                 values = self.vector(op.operands[0])
                 self.define(op.result, call(f"rf_greatest_v{op.result.type!r}", values, self.mask))
@@ -203,9 +203,8 @@ class _KernelPrinter(VectorPrinter):
     def load_pair(self, op: Op) -> None:
         self.declare_results(op)
         indices, results = map(self.vector, op.operands), (f"&{self.name(x)}" for x in op.results)
-        self.write(
-            call("rf_gather_pairs", self.arrays[op.array], *indices, self.mask, *results) + ";"
-        )
+        gather = call("rf_gather_pairs", self.arrays[op.array], *indices, self.mask, *results)
+        self.write(f"{gather};")
 
     def print(self, op: Op) -> None:
         words = ", ".join(f"{{.{_word(x.type)} = {self.name(x)}}}" for x in op.operands)
@@ -228,15 +227,14 @@ class _KernelPrinter(VectorPrinter):
     def load(self, op: Op) -> None:
         stored, stride = _stored(op.array.dtype), self.strides[op.operands[0]]
         if stride == UNIFORM:
-            return self.define(
-                op.result, _cast(f"*({self.place(op)})", stored, self.type(op.result))
-            )
-        if stride == CONSECUTIVE:
+            raw = f"*({self.place(op)})"
+        elif stride == CONSECUTIVE:
             raw = call(f"rf_load_run_v{stored}", self.place(op), self.mask)
         else:
             helpers = {0: "load_if_same", 1: "load_if_run", None: "load_if_run"}
             raw = self.indexed(op, helpers.get(stride.step, "gather"), self.mask)
-        self.define(op.result, _cast(raw, f"v{stored}", self.type(op.result)))
+        held = stored if stride == UNIFORM else f"v{stored}"
+        self.define(op.result, _cast(raw, held, self.type(op.result)))
 
     def store(self, op: Op) -> None:
         (index, value), stored = op.operands, _stored(op.array.dtype)
@@ -279,9 +277,7 @@ class _KernelPrinter(VectorPrinter):
             helper = f"rf_atomic_v{stored}_v{index.type!r}"
             arguments = [array, self.vector(index), after, x, y, self.mask]
         else:
-            helper, arguments = (
-                f"rf_atomic_{stored}",
-                [f"{array} + {self.name(index)}", after, x, y],
-            )
+            helper = f"rf_atomic_{stored}"
+            arguments = [f"{array} + {self.name(index)}", after, x, y]
         old = call(helper, *arguments, self.contended(op.array))
         self.define(op.result, _cast(old, prefix + working, self.type(op.result)))

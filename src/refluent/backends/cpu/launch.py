@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from refluent.backends.base import Compiled, Dim3
+from refluent.backends.cpu.counts import Product
 from refluent.backends.cpu.gangs import AXIS_ORDERS, EXCHANGE_BYTES
 from refluent.backends.cpu.kernel_printer import Variant
 from refluent.backends.cpu.partition import PARALLEL_WORK, partition, zeroed_copies
-from refluent.backends.cpu.rows import Length
 from refluent.backends.cpu.runtime import address
 from refluent.backends.cpu.toolchain import load
 from refluent.backends.cpu.usage import Usage
@@ -62,7 +62,7 @@ class Launcher:
             packed = self._pack(*header, *grid, shared_bytes, *spread, *arguments, *self._constants)
             return self._run(packed, fault)
 
-        if blocks * block_size * usage.work < PARALLEL_WORK:
+        if blocks == 1 or blocks * block_size * usage.total(usage.work, arguments) < PARALLEL_WORK:
             failed = run(False, *_SERIAL)
         else:
             cut = partition(usage, arguments, blocks, block_size)
@@ -72,7 +72,7 @@ class Launcher:
         if failed:
             raise self._exception(*fault)
 
-    def _header(self, block: Dim3, contended: bool, rows: tuple[Length, ...]) -> tuple[int, ...]:
+    def _header(self, block: Dim3, contended: bool, rows: tuple[Product, ...]) -> tuple[int, ...]:
         """The fields of `rf_launch` that are the same for all grids."""
         usage, axis = self._usage, self._gang_axis(block)
         variant = Variant(axis, contended, rows)

@@ -44,16 +44,17 @@ def partition(usage: Usage, arguments: Sequence[float], blocks: int, block_size:
     launched = blocks * block_size
     copied, room = {}, _MOST_COPIED_BYTES
     for array, additions in usage.additions.items():
-        size = usage.number(array.shape[0], arguments)
+        size = usage.count(array.shape, arguments)
         needed = size * array.dtype.itemsize * (threads - 1)
-        if size * threads <= launched * additions * _ATOMIC_WORK and needed <= room:
+        atomic_work = launched * usage.total(additions, arguments) * _ATOMIC_WORK
+        if size * threads <= atomic_work and needed <= room:
             copied[array] = size
             room -= needed
     if len(copied) < len(usage.atomic_arrays) and torch.are_deterministic_algorithms_enabled():
         threads = 1
     # Parts beyond one for each thread may add about a hundredth to the work.
-    affordable = launched * usage.work // (100 * sum(copied.values()) + PARALLEL_WORK // 8)
-    affordable = min(affordable, room // (8 * sum(copied.values()) + 1))
+    work, elements = launched * usage.total(usage.work, arguments), sum(copied.values())
+    affordable = min(work // (100 * elements + PARALLEL_WORK // 8), room // (8 * elements + 1))
     wanted = _PARTS_PER_SUMMING_THREAD if copied else _PARTS_PER_THREAD
     parts = min(blocks, threads * max(1, min(wanted, affordable // threads)))
     return Partition(threads, parts, copied if parts > 1 else {})

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
+from refluent.backends.cpu.counts import Product, factors, is_known_at_launch
 from refluent.backends.cpu.gangs import before_widening
 from refluent.backends.cpu.strides import CONSECUTIVE, Stride, Strides
 from refluent.compiler.builder import Builder
@@ -19,25 +20,22 @@ from refluent.compiler.ir import COLLECTIVES, FOREVER, Block, Const, Function, O
 LONG_ROW = 16
 _MOST_CUTS = 4
 
-# A row's length as a product of constants and parameters.
-Length = tuple[Value, ...]
 
-
-def variable_lengths(kernel: Function) -> list[Length]:
+def variable_lengths(kernel: Function) -> list[Product]:
     """The divisors that depend on the launch, and on nothing else."""
     lengths = dict.fromkeys(_length(op) for op in kernel.body.walk())
     return [
         length
         for length in lengths
         if not all(isinstance(x, Const) for x in length)
-        and all(isinstance(x, Const) or x in kernel.params for x in length)
+        and all(is_known_at_launch(x, kernel) for x in length)
     ]
 
 
-def split_rows(kernel: Function, given: Mapping[Value, Stride], long: Collection[Length]) -> None:
+def split_rows(kernel: Function, given: Mapping[Value, Stride], long: Collection[Product]) -> None:
     """Changes the kernel in place. The new operation `gang_first` gives the first running lane."""
 
-    def is_long(length: Length) -> bool:
+    def is_long(length: Product) -> bool:
         match length:
             case (Const(value=size),):
                 return size >= LONG_ROW
@@ -61,18 +59,9 @@ def _division(op: Op) -> tuple[bool, Value] | None:
     return None
 
 
-def _length(op: Op) -> Length:
+def _length(op: Op) -> Product:
     division = _division(op)
-    return _factors(division[1]) if division else ()
-
-
-def _factors(value: Value) -> Length:
-    op = value.op
-    if op and op.name in ("cast", "check") and op.operands[0].type.is_integer:
-        return _factors(op.operands[0])
-    if op and op.name == "mul":
-        return _factors(op.operands[0]) + _factors(op.operands[1])
-    return (value,)
+    return factors(division[1]) if division else ()
 
 
 def _split_first(block: Block, cuts: set[Op], strides: Strides) -> bool:

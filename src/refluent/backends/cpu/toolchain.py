@@ -27,9 +27,11 @@ _MEANING = (
     "-std=gnu11", "-ffp-contract=off", "-fwrapv", "-fno-builtin", "-fno-strict-aliasing",
     "-fno-math-errno", "-fno-trapping-math",
 )  # fmt: skip
+
+# The last makes gcc clear the upper halves of registers for libm, which else runs far slower.
 _OUTPUT = (
     "-shared", "-fPIC", "-pipe", "-g0", "-w", "-fvisibility=hidden", "-fno-stack-protector",
-    "-fno-asynchronous-unwind-tables",
+    "-fno-asynchronous-unwind-tables", "-fexpensive-optimizations",
 )  # fmt: skip
 
 

@@ -2,33 +2,21 @@
 
 from __future__ import annotations
 
-import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 
+from refluent.backends.cpu.counts import USUAL_TRIPS, Product, with_repeats
 from refluent.backends.cpu.gangs import may_wait
 from refluent.backends.cpu.library import MATHS
-from refluent.backends.cpu.rows import LONG_ROW, Length, variable_lengths
+from refluent.backends.cpu.rows import LONG_ROW, variable_lengths
 from refluent.backends.cpu.strides import CONSECUTIVE, Strides
 from refluent.compiler.analysis.flow import uses
 from refluent.compiler.dtypes import F32, F64, I32, I64
-from refluent.compiler.ir import (
-    COLLECTIVES,
-    FOREVER,
-    THREAD,
-    Array,
-    Block,
-    Const,
-    Function,
-    Op,
-    Space,
-    Value,
-)
+from refluent.compiler.ir import COLLECTIVES, THREAD, Array, Const, Function, Space
 
 SUMMABLE = (I32, I64, F32, F64)
 
 # Work is counted in plain operations of one thread. These are rough.
-_UNKNOWN_TRIPS = 64
 _MATHS_WORK = 16
 _GATHER_WORK = 12
 
@@ -38,7 +26,7 @@ class Usage:
 
     Attributes:
         places: Numbers a launch's arguments: the kernel's parameters, then its constant arrays.
-        work: An estimate for one thread.
+        work: An estimate for one thread, as a sum of products for `total`.
         additions: For each global array that is only ever added to, how often a thread does so.
         atomic_arrays: The global arrays that have any atomic operation.
         needs_single_threads: Whether lanes in lockstep could deadlock, or would mix their prints.
@@ -49,8 +37,8 @@ class Usage:
 
     def __init__(self, kernel: Function) -> None:
         self.kernel = kernel
-        self.weighted = list(_weighted(kernel.body, 1))
-        ops = [op for op, _ in self.weighted]
+        self.repeated = list(with_repeats(kernel.body, kernel))
+        ops = [op for op, _ in self.repeated]
         self.constants = [array for array in kernel.arrays() if array.space is Space.CONSTANT]
         self.places = {x: place for place, x in enumerate((*kernel.params, *self.constants))}
         self.checks = [op for op in ops if op.name == "check"]
@@ -58,7 +46,9 @@ class Usage:
         names = {op.name for op in ops}
         self.row_lengths = variable_lengths(kernel) if names & {"quot", "rem"} else []
         self.has_barriers = not COLLECTIVES.isdisjoint(names)
-        self.work = 1 + sum(n * (_MATHS_WORK if op.name in MATHS else 1) for op, n in self.weighted)
+        self.work = Counter[Product]({(): 1})
+        for op, repeats in self.repeated:
+            self.work[repeats] += _MATHS_WORK if op.name in MATHS else 1
         waits = not names.isdisjoint(("atomic", "fence")) and any(map(may_wait, ops))
         self.needs_single_threads = waits or bool(self.prints)
         shares = any(op.array.space is Space.SHARED for op in ops if op.array)
@@ -70,47 +60,35 @@ class Usage:
         }
         self.additions = self._count_additions() if self.atomic_arrays else {}
 
-    def _count_additions(self) -> dict[Array, int]:
-        used, additions, otherwise_used = set(uses(self.kernel.body)), Counter[Array](), set()
-        for op, times in self.weighted:
+    def _count_additions(self) -> dict[Array, Counter[Product]]:
+        used, otherwise_used = set(uses(self.kernel.body)), set()
+        additions = defaultdict[Array, Counter[Product]](Counter)
+        for op, repeats in self.repeated:
             if op.array in self.atomic_arrays and op.array.dtype in SUMMABLE:
                 is_sum = op.name == "atomic" and op.attr == "add" and op.result not in used
                 if is_sum and not op.array.aliased:
-                    additions[op.array] += times
+                    additions[op.array][repeats] += 1
                 else:
                     otherwise_used.add(op.array)
         return {array: n for array, n in additions.items() if array not in otherwise_used}
 
-    def number(self, value: Value, arguments: Sequence[float]) -> int:
-        """What an integer constant or parameter is in a launch with these arguments."""
-        return value.value if isinstance(value, Const) else int(arguments[self.places[value]])
+    def count(self, product: Product, arguments: Sequence[float]) -> int:
+        """The value of a product in a launch with these arguments, or 0 if a factor is negative."""
+        count = 1
+        for x in product:
+            count *= max(0, x.value if isinstance(x, Const) else int(arguments[self.places[x]]))
+        return count
 
-    def long_rows(self, arguments: Sequence[float]) -> tuple[Length, ...]:
-        return tuple(
-            length
-            for length in self.row_lengths
-            if math.prod(self.number(factor, arguments) for factor in length) >= LONG_ROW
-        )
+    def total(self, terms: Counter[Product], arguments: Sequence[float]) -> int:
+        return sum([times * self.count(product, arguments) for product, times in terms.items()])
+
+    def long_rows(self, arguments: Sequence[float]) -> tuple[Product, ...]:
+        return tuple([x for x in self.row_lengths if self.count(x, arguments) >= LONG_ROW])
 
     def work_along(self, axis: int) -> int:
-        """A gang's work if its lanes lie along `axis`, which decides what has to be gathered."""
-        strides = Strides(self.kernel.body, {THREAD[axis]: CONSECUTIVE})
-        gathers = (
-            times
-            for op, times in self.weighted
-            if op.array and strides[op.operands[0]].step not in (0, 1)
-        )
-        return self.work + _GATHER_WORK * sum(gathers)
-
-
-def _weighted(block: Block, times: int) -> Iterator[tuple[Op, int]]:
-    """Every operation in program order, with about how often a thread runs it."""
-    for op in block.ops:
-        yield op, times
-        trips = 1
-        if op.name == "loop":
-            count, trips = op.operands[0], _UNKNOWN_TRIPS
-            if isinstance(count, Const) and count != FOREVER:
-                trips = max(count.value, 1)
-        for inner in op.blocks:
-            yield from _weighted(inner, times * trips)
+        """A gang's usual work if its lanes lie along `axis`, which decides what is gathered."""
+        strides, work = Strides(self.kernel.body, {THREAD[axis]: CONSECUTIVE}), self.work.copy()
+        for op, repeats in self.repeated:
+            if op.array and strides[op.operands[0]].step not in (0, 1):
+                work[repeats] += _GATHER_WORK
+        return self.total(work, [USUAL_TRIPS.value] * len(self.places))

@@ -63,8 +63,6 @@ RF_INLINE bool rf_covers(vbool condition, vbool mask) {
 
 #define rf_first(mask) __builtin_ctz(rf_bits(mask))
 
-#define rf_first_of_run(start, mask) ((start) + rf_first(mask))
-
 #define rf_last(mask) (31 - __builtin_clz(rf_bits(mask)))
 
 RF_INLINE vbool rf_first_lanes(i32 count) { return rf_ramp_vi32(0, 1) < count; }
