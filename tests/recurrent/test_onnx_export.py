@@ -32,3 +32,12 @@ def test_exported_layers_agree_with_onnx_runtime(dynamo, tmp_path, interpreted):
     torch.testing.assert_close(list(map(torch.tensor, results)), tensors(model(xs)))
     operators = {node.op_type for node in pytest.importorskip("onnx").load(path).graph.node}
     assert {"LSTM", "GRU"} <= operators
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_bare_layer_exports_for_any_length_and_batch(tmp_path):
+    layer, path, xs = rf.GRU(3, 4, schedule="loop"), tmp_path / "gru.onnx", torch.randn(7, 3, 3)
+    options = {"input_names": ["xs"], "dynamic_axes": {"xs": {0: "T", 1: "B"}}, "dynamo": False}
+    torch.onnx.export(layer, (torch.randn(5, 2, 3),), path, **options)
+    results = onnxruntime.InferenceSession(path).run(None, {"xs": xs.numpy()})
+    torch.testing.assert_close(list(map(torch.tensor, results)), tensors(layer(xs)))

@@ -7,9 +7,9 @@ that uses tensors which are no attributes of a module, is left to Dynamo as the 
 
 from __future__ import annotations
 
-import itertools
 import operator
 import types
+import uuid
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -31,7 +31,6 @@ from refluent.recurrent.sequences import Sequences
 # ids, tensors by their outlines, attributes by their paths, and plans by their names in `_planned`.
 LAYERS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _planned = types.SimpleNamespace()
-_numbers = itertools.count()
 
 Path = tuple[str, ...]
 _ROWS = 3
@@ -140,7 +139,7 @@ def _plan(who: Any, call: Any, schedule: str | None, insists: bool) -> str:
     torch.compiler.allow_in_graph(_fused)
     trace = scheduled.plan.trace
     results = tuple, None, (trace.output_structure, trace.state_structure)
-    name = f"plan_{next(_numbers)}"
+    name = f"plan_{uuid.uuid4().hex}"  # No graph cached by another process may match it.
     setattr(_planned, name, _Planned(scheduled, schedule, tuple(paths), tuple(settings), results))
     return name
 

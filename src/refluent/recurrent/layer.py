@@ -113,18 +113,10 @@ class Recurrence(nn.Module):
             ys, state = self._engine.run(cell, arguments.sequences, self._options())
         return arguments.given_outputs(ys), arguments.given_state(state)
 
-    def explain(
-        self,
-        xs: Any,
-        state: Any = None,
-        *,
-        lengths: Tensor | None = None,
-        resets: Tensor | None = None,
-        reset_state: Any = None,
-    ) -> Explanation:
-        """How that call would run: `.fused`, `.schedule` and `.reason`. It compiles nothing."""
+    def explain(self, xs: Any, state: Any = None, **masks: Any) -> Explanation:
+        """How the call with these arguments would run: `.fused`, `.schedule` and `.reason`."""
         cell = Cell(self.cell, self.output, self.returns_output)
-        arguments = self._arguments(cell, xs, state, lengths, resets, reset_state)
+        arguments = self._arguments(cell, xs, state, **masks)
         return explain(cell, arguments.sequences, self._options())
 
     def extra_repr(self) -> str:
@@ -139,7 +131,13 @@ class Recurrence(nn.Module):
         return Options(self.strict, self.schedule)
 
     def _arguments(
-        self, cell: Cell, xs: Any, state: Any, lengths: Any, resets: Any, reset_state: Any
+        self,
+        cell: Cell,
+        xs: Any,
+        state: Any,
+        lengths: Any = None,
+        resets: Any = None,
+        reset_state: Any = None,
     ) -> Arguments:
         unbatched = _is_unbatched(cell, xs, state, lengths, resets)
         arguments = Arguments(

@@ -36,8 +36,7 @@ class StockLayer(nn.RNNBase):
         self,
         input: Tensor | PackedSequence,
         hx: Any = None,
-        *,
-        lengths: Tensor | None = None,
+        lengths: Tensor | None = None,  # The TorchScript exporter passes every default by position.
         resets: Tensor | None = None,
         reset_state: Any = None,
     ) -> tuple[Any, Any]:
