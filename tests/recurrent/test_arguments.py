@@ -16,6 +16,9 @@ import refluent as rf
 pytestmark = [pytest.mark.usefixtures("interpreted"), pytest.mark.filterwarnings("error")]
 
 
+SQUARE = torch.tensor([[0.1, 0.5, -0.3], [0.7, -0.2, 0.4], [0.0, 0.3, 0.9]])
+
+
 def test_batch_first_goes_for_resets_too():
     cell, xs, resets = nn.LSTMCell(3, 4), torch.randn(5, 2, 3), torch.rand(5, 2) < 0.4
     layer = rf.Recurrence(cell, batch_first=True)
@@ -41,6 +44,21 @@ def test_unbatched_input(name, steps):
         ys, state = layer(xs, state)
         expected, expected_state = by_definition(layer.cell, xs[:, None], expected_state)
         assert_close((ys, state[1]), (expected[:, 0], expected_state[1][0]))
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        lambda x, h: (SQUARE @ h + x).tanh(),
+        lambda x, h: (h @ SQUARE + x).softmax(0),
+        lambda x, h: h @ SQUARE + x.sort(0).values,
+    ],
+)
+def test_a_cell_written_for_vectors_is_given_vectors(cell):
+    xs, state = torch.randn(5, 3), torch.randn(3)
+    with pytest.warns(rf.FusionWarning):
+        results = rf.Recurrence(cell, batch_first=True)(xs, state)
+    assert_close(results, by_definition(cell, xs, state))
 
 
 def test_one_number_for_each_row_is_not_taken_for_unbatched_input():

@@ -138,6 +138,7 @@ def test_compile_follows_attributes_and_masks(interpreted):
             self.inner, self.leak = CELLS["OrderedNeurons"](3, 4), 0.5
 
         def forward(self, x, h):
+            assert len(x) < 100
             return self.inner(x, h) * self.leak
 
     cell, xs = Leaky(), torch.randn(4, 3, 3, requires_grad=True)

@@ -79,7 +79,7 @@ class Lookup:
     def scheduled(self) -> Scheduled:
         entry = self._entry
         if entry is None or entry is _SEEN:
-            entry = self._once(self._key, lambda: Scheduled(Plan(self._tracer(), self._signature)))
+            entry = self._make_entry()
         if isinstance(entry, Unfusable):
             raise type(entry)(entry.reason, entry.position)
         for condition in entry.plan.conditions:
@@ -87,13 +87,6 @@ class Lookup:
                 number = condition.operations[-1][1]
                 raise Unfusable(f"it compares the batch size with {number}, and acts on the answer")
         return entry
-
-    def takes_one_number_a_row(self) -> bool | None:
-        """Whether the cell works on the sequences as they are, or None if tracing cannot tell."""
-        found = self._once((self._key, "probe"), lambda: self._tracer().trace(None))
-        if isinstance(found, Unfusable):
-            return False if isinstance(found, CellFailed) else None
-        return True
 
     def _tracer(self) -> Tracer:
         cell = self._cell
@@ -104,17 +97,17 @@ class Lookup:
         cell = Cell(StockCell(stock.mode, weights))
         return Tracer(cell, Fingerprint(cell.function), self._signature.inputs, self._inputs)
 
-    def _once(self, key: Any, make: Any) -> Any:
+    def _make_entry(self) -> Scheduled | Unfusable:
         with _lock:
-            entry = _entries.get(key, _SEEN)
+            entry = _entries.get(self._key, _SEEN)  # Another thread may have been first.
             if entry is _SEEN:
                 differentiating = torch.is_grad_enabled()
                 try:
                     with torch.inference_mode(False), torch.set_grad_enabled(differentiating):
-                        entry = make()
+                        entry = Scheduled(Plan(self._tracer(), self._signature))
                 except Unfusable as refusal:  # Without its traceback, which holds the cell.
                     entry = type(refusal)(refusal.reason, refusal.position)
-                _store(key, entry)
+                _store(self._key, entry)
             return entry
 
 

@@ -26,6 +26,7 @@ from refluent.recurrent.errors import Unfusable
 from refluent.recurrent.fused import FusedCall, gather_roots
 from refluent.recurrent.schedules.loop import run_loop
 from refluent.recurrent.sequences import Sequences
+from refluent.recurrent.tracing.batch_size import Condition
 
 # Dynamo lets only constants through to code that runs while it compiles. So layers go by their
 # ids, tensors by their outlines, attributes by their paths, and plans by their names in `_planned`.
@@ -38,12 +39,13 @@ _ROWS = 3
 
 @dataclass
 class _Planned:
-    """A plan, the `paths` of its externals, the `settings` it assumes, and what it gives."""
+    """A plan, the `paths` of its externals, what it assumes, and the structure of its results."""
 
     scheduled: Scheduled
     schedule: str | None
     paths: tuple[Path | None, ...]
     settings: tuple[tuple[Path, Any], ...]
+    conditions: tuple[Condition, ...]
     results: nests.Structure
 
 
@@ -69,6 +71,8 @@ def run(cell: Cell, sequences: Sequences, options: Options, layer: Any = None) -
     if not name:
         return run_loop(cell, sequences)
     planned = getattr(_planned, name)
+    if not all(condition.holds(batch) for condition in planned.conditions):
+        return run_loop(cell, sequences)
     if isinstance(stock, StockCell):
         externals: list[Any] = stock.weights
     else:
@@ -129,7 +133,7 @@ def _plan(who: Any, call: Any, schedule: str | None, insists: bool) -> str:
         path_of.get(id(tensor), ()) if ("external", index) in scheduled.plan.roots else None
         for index, tensor in enumerate(lookup.externals)
     ]
-    if scheduled.plan.conditions or (() in paths and not is_stock):
+    if () in paths and not is_stock:
         return ""
     settings = [
         (path, value)
@@ -140,7 +144,18 @@ def _plan(who: Any, call: Any, schedule: str | None, insists: bool) -> str:
     trace = scheduled.plan.trace
     results = tuple, None, (trace.output_structure, trace.state_structure)
     name = f"plan_{uuid.uuid4().hex}"  # No graph cached by another process may match it.
-    setattr(_planned, name, _Planned(scheduled, schedule, tuple(paths), tuple(settings), results))
+    setattr(
+        _planned,
+        name,
+        _Planned(
+            scheduled,
+            schedule,
+            tuple(paths),
+            tuple(settings),
+            tuple(scheduled.plan.conditions),
+            results,
+        ),
+    )
     return name
 
 

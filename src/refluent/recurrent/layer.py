@@ -10,14 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from refluent.recurrent import choice, compiled, modes, nests
+from refluent.recurrent import choice, compiled, nests
 from refluent.recurrent.arguments import Arguments, is_one_step
-from refluent.recurrent.cache import Lookup
+from refluent.recurrent.axes import Axes, axes_of
 from refluent.recurrent.cell import Cell
 from refluent.recurrent.engine import Engine, Explanation, Options, explain
-from refluent.recurrent.errors import RecurrenceError, Unfusable
+from refluent.recurrent.errors import RecurrenceError
 from refluent.recurrent.schedules.loop import checked_step
-from refluent.recurrent.sequences import Sequences
 
 
 class Recurrence(nn.Module):
@@ -139,38 +138,14 @@ class Recurrence(nn.Module):
         resets: Any = None,
         reset_state: Any = None,
     ) -> Arguments:
-        unbatched = _is_unbatched(cell, xs, state, lengths, resets)
-        arguments = Arguments(
-            xs, lengths, resets, batch_first=self.batch_first, unbatched=unbatched
-        )
+        axes = axes_of(cell, xs, state, lengths, resets)
+        batch_first, unbatched = self.batch_first and axes is Axes.BATCHED, axes is Axes.ONE_ROW
+        arguments = Arguments(xs, lengths, resets, batch_first=batch_first, unbatched=unbatched)
         sequences = arguments.sequences
         sequences.state, sequences.reverse = arguments.batched_state(state), self.reverse
         if sequences.resets is not None:
             sequences.reset_state = arguments.batched_state(reset_state)
         return arguments
-
-
-def _is_unbatched(cell: Cell, xs: Any, state: Any, lengths: Any, resets: Any) -> bool:
-    """Floats with two axes are `(T, features)`, unless the cell takes them as `(T, B)`."""
-    if isinstance(xs, PackedSequence):
-        return False
-    inputs, structure = nests.flatten(xs)
-    if any(x.ndim == 1 for x in inputs):
-        return True
-    if not inputs or not all(x.ndim == 2 and x.is_floating_point() for x in inputs):
-        return False
-    if isinstance(resets, torch.Tensor):
-        return resets.ndim == 1
-    if lengths is not None:
-        return torch.as_tensor(lengths).numel() == 1 != inputs[0].shape[1]
-    if state is not None:
-        return all(tensor.ndim < 2 for tensor in nests.tensors_of(state))
-    if torch.compiler.is_compiling() or modes.observer():
-        return hasattr(cell.function, "input_size") and cell.function.input_size != 1
-    try:
-        return Lookup(cell, Sequences(inputs, structure)).takes_one_number_a_row() is False
-    except Unfusable:
-        return False
 
 
 class Bidirectional(nn.Module):

@@ -20,6 +20,7 @@ from refluent.recurrent.planning.graph import (
     Node,
     Noise,
     Pointwise,
+    Replay,
     Source,
     Varies,
 )
@@ -60,6 +61,7 @@ class Plan:
             ("input", "state", "reset_state") and the masks ("live", "resets", "blank").
         noise: What they need drawn.
         kept: The sequences among the step's inputs that are roots or noise as they stand.
+        keeps_rows_apart: Whether no row of the batch can affect another, even outside the loop.
         masked: Whether the step computes rows whose results it throws away.
         starts_from_parameters: Whether `state=None` stands for something other than zeros.
     """
@@ -74,6 +76,7 @@ class Plan:
         self.conditions = tracer.conditions
 
         graph = _StepGraph(trace, first, signature)
+        self.keeps_rows_apart = all(x.rowwise for x in graph.nodes if isinstance(x, Replay))
         self.masked = bool(graph.masks)
         placement = place(
             graph, [following for following, _ in graph.states.values()], graph.outputs

@@ -31,6 +31,7 @@ _ENTRY_POINTS = frozenset(
     ["forward", "__call__", "__getattr__", "__getitem__", "__iter__", "__post_init__"]
 )
 _REFLECTION = frozenset(["getattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict"])
+_SETTINGS = (*_ATOMS, Tensor, nn.Module, types.FunctionType)
 _MOST_PARTS = 50_000
 
 # The attribute and global names that each kind of cell has been seen to mention.
@@ -190,7 +191,11 @@ class Fingerprint:
         for part in (function.__defaults__, function.__kwdefaults__, function.__closure__):
             self._visit(part)
         self._table(vars(function), list(vars(function)))
-        self._table(namespace, [name for name in _globals_in(code) if name in namespace])
+        names = [name for name in _globals_in(code) if name in namespace]
+        if "-packages" in code.co_filename:
+            # An installed package's other globals are its caches, loggers and registries.
+            names = [name for name in names if isinstance(namespace[name], _SETTINGS)]
+        self._table(namespace, names)
 
 
 class _Identity:
@@ -254,4 +259,5 @@ def _names_in(code: types.CodeType) -> frozenset[str]:
 @functools.lru_cache(maxsize=4096)
 def _globals_in(code: types.CodeType) -> list[str]:
     instructions = (step for part in nested_code(code) for step in dis.get_instructions(part))
-    return sorted({step.argval for step in instructions if step.opname.endswith("_GLOBAL")})
+    names = {step.argval for step in instructions if step.opname.endswith("_GLOBAL")}
+    return sorted(filter(str.isidentifier, names))  # Tools such as pytest inject others.
