@@ -199,3 +199,20 @@ def test_an_element_that_is_raised_and_then_lowered_to_where_it_was(device):
         return y, seen
 
     check_derivatives(run, lambda x, y: (y, x + 3), doubles(4), doubles(4), device=device)
+
+
+def test_updating_slots_that_are_taken_in_a_loop(device):
+    @simt.jit
+    def emit(x, counter, y, each):
+        for k in range(each):
+            slot = simt.atomic.add(counter, 0, 1)
+            y[slot] = x[simt.grid(1)]
+            for _ in range(k):
+                y[slot] *= y[slot]
+
+    def run(x):
+        y = x.new_empty(6)
+        emit.forall(3)(x, torch.zeros(1, dtype=torch.int32, device=device), y, 2)
+        return y.sort().values
+
+    check_derivatives(run, lambda x: torch.cat((x, x * x)).sort().values, doubles(3), device=device)

@@ -30,7 +30,7 @@ class Ownership:
         self._expressions: dict[Hashable, int] = {}
         self._reveals: dict[Hashable, list[tuple[Hashable, Hashable]]] = defaultdict(list)
         self._loops = dict(nested(function.body))
-        self._tickets = _tickets(function.body)
+        self._tickets = _tickets(self._loops)
         self._sides = _sides_taken(function.body)
         self._coordinates = [x for x in THREAD + BLOCK if function.bounds.get(x) != (0, 0)]
         self._indices: dict[Op, tuple[Hashable, ...]] = {}
@@ -176,15 +176,16 @@ def _unguarded(index: Value, loops: Sequence[Op]) -> Value:
     return index
 
 
-def _tickets(body: Block) -> set[Hashable]:
+def _tickets(loops: dict[Op, tuple[Op, ...]]) -> set[Hashable]:
     """The numbers drawn from a global counter that only goes up, so that no two threads get one."""
     writes = defaultdict(list)
-    for op in body.walk():
+    for op in loops:
         if op.name in WRITES and op.array.space is Space.GLOBAL:
             writes[storage(op.array)].append(op)
 
     def counts_up(op: Op) -> bool:
-        *place, step = ((producer(x, "check") or (x,))[0] for x in op.operands)
+        operands = (_unguarded(x, loops[op]) for x in op.operands)
+        *place, step = ((producer(x, "check") or (x,))[0] for x in operands)
         is_fixed = op.attr == "add" and all(isinstance(x, Const) for x in place)
         is_wide = op.array.dtype.is_integer and op.array.dtype.bits >= 32
         return is_fixed and is_wide and isinstance(step, Const) and step.value > 0
