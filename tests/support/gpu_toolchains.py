@@ -3,7 +3,6 @@
 import os
 import struct
 
-import msgpack
 import pytest
 
 from refluent.backends import target_named
@@ -31,6 +30,8 @@ def installed_target(name):
 
 def amd_metadata(binary):
     """What an AMD code object records about each of its kernels, by name."""
+    import msgpack  # Every test loads this module, and only those with AMD's compiler need it.
+
     owner = b"AMDGPU\0\0"
     start = binary.index(owner)
     _, size, _ = struct.unpack_from("<III", binary, start - 12)  # The header of an ELF note.

@@ -25,9 +25,11 @@ struct Faults {
   i64 kernel;
 };
 
-RF_INLINE bool rf_has_failed(Faults faults) { return *(volatile u32*)faults.claim == faults.kernel; }
+RF_INLINE bool rf_has_failed(Faults faults) {
+  return *(volatile u32*)faults.claim == faults.kernel;
+}
 
-// The host waits for the device before it reads the record. A fence here would be worse than needless:
+// The host waits for the device before it reads the record. A fence here would do harm:
 // in a kernel that has one, NVIDIA's compiler waits for the unused result of every atomic.
 template <class... Details> RF_COLD void rf_record(Faults faults, i32 check, Details... details) {
   static_assert(sizeof...(details) * sizeof(i64) <= sizeof(FaultRecord::details), "too many");

@@ -1,4 +1,4 @@
-// The types of generated code. A vendor's dialect follows this file, and the other headers follow it.
+// The types of generated code. After this file come a vendor's dialect, then the other headers.
 
 #define RF_INLINE __device__ __forceinline__
 #define RF_COLD static __device__ __attribute__((noinline))
