@@ -30,7 +30,7 @@ def tracing() -> bool:
     if torch.compiler.is_compiling() or torch._C._get_tracing_state():
         return True
     keys = torch._C._TorchDispatchModeKey
-    return torch._C._len_torch_dispatch_stack() > 0 and any(
+    return dispatch_modes_active() and any(
         torch._C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE)
     )
 
@@ -262,16 +262,6 @@ def module_hooks(module: torch.nn.Module) -> list[Any]:
 def hooked_weight(hook: Any) -> str:
     """The attribute that a pruning or weight-norm hook recomputes."""
     return getattr(hook, "_tensor_name", None) or hook.name
-
-
-def without_dispatch_modes() -> Any:
-    return torch.utils._python_dispatch._disable_current_modes()
-
-
-def run_while_compiling(function: Any) -> Any:
-    """`torch.compiler.assume_constant_result`, without its import of Dynamo."""
-    function._dynamo_marked_constant = True
-    return function
 
 
 def without_compiling() -> Any:

@@ -215,3 +215,12 @@ def test_gradients_that_are_batched_or_implicitly_zero(device):
         torch.autograd.functional.jacobian(f, (u, rate), vectorize=True) for f in (step, advanced)
     )
     torch.testing.assert_close(found, expected)
+
+
+def test_a_buffer_kept_from_the_last_training_step_asks_to_be_detached():
+    u, rate, new = doubles(4), doubles().requires_grad_(), doubles(4)
+    advance.forall(4)(u, rate, new)
+    new.sum().backward()
+    advance.forall(4)(u, rate, new)
+    with pytest.raises(RuntimeError, match=r"(?s)second time.*advance.*detach"):
+        new.sum().backward()

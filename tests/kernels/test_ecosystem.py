@@ -192,3 +192,36 @@ def test_a_changed_global_is_noticed(device):
     factor = 5
     times[1, 1](x)
     assert x.item() == 10
+
+
+class BendWeights(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights = torch.nn.Parameter(torch.linspace(0, 1, 8))
+
+    def forward(self, x):
+        y = torch.empty_like(self.weights)
+        bend.forall(8)(self.weights, x, 0.0, 1, y)
+        return y
+
+
+@pytest.mark.parametrize("wrapper", ["DDP", "FSDP"])
+def test_distributed_wrappers(wrapper, device, tmp_path):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    model, x = BendWeights().to(device), torch.tensor(2.0, device=device)
+    expected = 2 * x * (model.weights.detach() * x).cos()
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        if wrapper == "DDP":
+            model = torch.nn.parallel.DistributedDataParallel(model)
+        else:
+            mesh = init_device_mesh(device.type, (1,))
+            model = fully_shard(model, mesh=mesh, reshard_after_forward=True)
+        for _ in range(2):
+            model(x).sum().backward()
+        (found,) = (x.grad if wrapper == "DDP" else x.grad.to_local() for x in model.parameters())
+        torch.testing.assert_close(found, expected)
+    finally:
+        torch.distributed.destroy_process_group()

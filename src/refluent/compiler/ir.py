@@ -76,7 +76,7 @@ class Const(Value):
     def __init__(self, type: DType, value: Number) -> None:
         super().__init__(type)
         self.value: Any = _representable(type, value)
-        self._key = (type, self.value.hex() if type.is_float else self.value)
+        self._key = (type, float.hex(self.value) if type.is_float else self.value)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Const) and self._key == other._key

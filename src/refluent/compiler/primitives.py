@@ -224,6 +224,10 @@ def _sign(x: Term) -> Term:
     return (x > 0).cast(x.type) - (x < 0).cast(x.type)
 
 
+def _relative_sign(a: Term, b: Term) -> Term:
+    return _sign(a) * _sign(b)
+
+
 def _over(numerator: Term, denominator: Term) -> Term:
     """A quotient that is 0 at 0 / 0."""
     return numerator.apply("scale", 1 / denominator)
@@ -291,7 +295,7 @@ _libm(
     "atan2", np.arctan2,
     lambda y, a, b: _over(b, a * a + b * b), lambda y, a, b: _over(-a, a * a + b * b),
 )  # fmt: skip
-_libm("copysign", np.copysign, lambda y, a, b: _sign(a) * _sign(y), None)
+_libm("copysign", np.copysign, lambda y, a, b: _relative_sign(a, y), None)
 _libm("fmod", np.fmod, _one, lambda y, a, b: ((y - a) / b).apply("rint"))
 _libm("remainder", _in_double(math.remainder), _one, lambda y, a, b: ((y - a) / b).apply("rint"))
 _libm("nextafter", np.nextafter, _one, None)

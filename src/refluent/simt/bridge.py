@@ -112,13 +112,25 @@ class _InPlace(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        launch, saved = ctx.launch, ctx.saved_tensors
+        launch = ctx.launch
+        try:
+            saved = ctx.saved_tensors
+        except RuntimeError as error:
+            raise RuntimeError(f"{error}\n{_explain_lost_inputs(launch)}") from None
         inputs = dict(zip(launch.needed_inputs, saved, strict=False))
         notes = dict(zip(ctx.notes, saved[len(inputs) :], strict=True))
         given: dict[Array, Any] = dict(zip(ctx.arrays, incoming, strict=False))
         cotangents = {array: x for array, x in given.items() if x is not None}
         gradients = evaluate(launch, Form(inputs, notes, cotangents))
         return (*map(gradients.get, ctx.arrays), *[None] * (len(inputs) + 1))
+
+
+def _explain_lost_inputs(launch: Differentiation) -> str:
+    return (
+        f"This concerns a launch of kernel {launch.call.plan.translation.function.name}. A tensor "
+        "that it wrote keeps that history: to reuse it in another training step, pass "
+        "tensor.detach(). An input that PyTorch will overwrite must be passed as a clone."
+    )
 
 
 _apply_in_place = _torch_private.plain_apply(_InPlace)

@@ -52,7 +52,8 @@ class Differentiation:
 
     def record(self, tensors: Tensors) -> Tensors:
         """Runs the kernel, and gives the notes that derivatives need besides the inputs."""
-        family, notes = self._family, {}
+        family = self._family
+        notes: Tensors = {}
         if isinstance(family, DerivativeError):
             self.call.run(tensors)
             return notes
@@ -76,6 +77,7 @@ class Differentiation:
     ) -> Tensors:
         """A gradient if `cotangents` is given, else a tangent. Whatever is left out is zero."""
         order = len(directions)
+        arrays: Sequence[Array]
         if cotangents is None:
             derived, arrays = self.family.tangent(order), self.call.plan.outputs
             untouched = directions[0] if order == 1 else {}

@@ -57,7 +57,8 @@ def adopted(planner: Planner, request: Request, leaves: list[Any]) -> Iterator[l
     devices = [x.device for x in tensors.values() if isinstance(x, torch.Tensor) and not x.is_cpu]
     on_host = {key: x for key, x in everything.items() if isinstance(x, np.ndarray)}
     copied = {key: x for key, x in on_host.items() if devices or _runs_backwards(x)}
-    tensors |= {key: tensors[key].to(*devices[:1] or ["cpu"]) for key in copied}
+    device = devices[0] if devices else "cpu"
+    tensors |= {key: tensors[key].to(device) for key in copied}
     converted = [[tensors[id(x)] for x in pair] for pair in pairs]
     leaves = [Duplicated(*pair) if len(pair) == 2 else pair[0] for pair in converted]
 

@@ -30,6 +30,7 @@ class Planner:
 
     def plan(self, request: Request, leaves: Sequence[Any], *, dense: bool = False) -> Plan:
         """With `dense`, for contiguous copies of the tensors, which may be a transform's."""
+        key: Any
         try:
             key = (request, dense, *map(_fingerprint, leaves))
             plan = self._plans.get(key)

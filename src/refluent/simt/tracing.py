@@ -79,7 +79,8 @@ def _number(site: _Site) -> int:
 
 def launch(kernel: int, request: Request, leaves: list[Any]) -> None:
     """Dynamo traces this function, so it stays simple."""
-    tensors, ints, floats, tags = [], [], [], []
+    tensors, ints, floats = [], [], []
+    tags: list[tuple[str, Any]] = []
     for leaf in leaves:
         if isinstance(leaf, torch.Tensor):
             tensors.append(leaf)
@@ -122,7 +123,8 @@ def _describe(
 
 def _launch(number: int, tensors: Tensors, *numbers: Any) -> Tensors:
     """Runs when the graph is made, while it still shows which tensors share memory."""
-    site, twins = _sites[number], {}
+    site = _sites[number]
+    twins: dict[int, int] = {}
     for k in site.written:
         for other, tensor in enumerate(tensors):
             if (
@@ -235,7 +237,7 @@ def _backward(ctx: Any, incoming: list[torch.Tensor | None]) -> tuple[Any, ...]:
     found = torch.ops.refluent.gradient(ctx.number, tensors, *ctx.numbers, token, cotangents)
     gradients = dict(zip(site.active, found, strict=True))
     # PyTorch takes an empty list of numbers for a list of tensors, and wants one back.
-    nothing = (None if numbers else [] for numbers in ctx.numbers)
+    nothing: list[Any] = [None if numbers else [] for numbers in ctx.numbers]
     return None, [gradients.get(k) for k in range(len(tensors))], *nothing
 
 

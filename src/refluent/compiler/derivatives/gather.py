@@ -77,7 +77,7 @@ def gather(function: Function, sums: Collection[Array]) -> tuple[Function, dict[
         located = {op: site for op, site in found.items() if site}
         axes = {site.axes for site in located.values()}
         if len(located) == len(found) and len(axes) == 1 and b.plan(function, array, located):
-            coverages[array] = Coverage(*axes, frozenset(x.plane for x in located.values()))
+            coverages[array] = Coverage(axes.pop(), frozenset(x.plane for x in located.values()))
     if not coverages:
         return function, {}
     b.inline(function.body)

@@ -170,13 +170,13 @@ class _Sweep(Recomputation):
             entering = [self.load(array, (iteration,)) for array in tapes]
             seeds = self.seeded([body.results[1 + k] for k in active], flowing)
             found = self.sweep(body, seeds, iteration, *entering, loop=op)
-            earlier = [found.pop(carried[k], None) or zero(carried[k].type) for k in active]
+            earlier = [found.pop(carried[k], zero(carried[k].type)) for k in active]
             # What is left belongs to values from before the loop, and is summed over iterations.
             sums = [Value(value.type) for value in found]
             added = [self.apply("add", *pair) for pair in zip(sums, found.values(), strict=True)]
         block.params, block.results = (step, *flowing, *sums), (TRUE, *earlier, *added)
         initial = [given[k] or zero(carried[k].type) for k in active]
-        initial += [cotangents.pop(value, None) or zero(value.type) for value in found]
+        initial += [cotangents.pop(value, zero(value.type)) for value in found]
         self.position = op.position
         results = self.emit("loop", (trips, *initial), [x.type for x in initial], blocks=(block,))
         targets = (*(op.operands[1 + k] for k in active), *found)

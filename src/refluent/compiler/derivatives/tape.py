@@ -7,6 +7,7 @@ drops the ones that nothing reads. Its length is a parameter, which a launch fir
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -180,8 +181,8 @@ class TapeLayout:
         moved = _Moving(self._places, drop_overruns).run(function)
         params = (*function.params, *self.arrays, *self.lengths, self.threads)
         bounds = function.bounds | dict.fromkeys(self.lengths, (0, 2**31 - 1))
-        sizes = [function.bounds[size] for size in BLOCK_SIZE]
-        bounds[self.threads] = tuple(a * b * c for a, b, c in zip(*sizes, strict=True))  # type: ignore[assignment]
+        least, most = zip(*(function.bounds[size] for size in BLOCK_SIZE), strict=True)
+        bounds[self.threads] = math.prod(least), math.prod(most)
         return replace(moved, params=params, bounds=bounds)
 
 

@@ -65,7 +65,8 @@ class Convergence(Rewriter):
 
     def guard(self, ops: list[Op]) -> None:
         """Runs `ops` for active threads only, except the primitives that need nothing from them."""
-        guarded, private = Block(), set()
+        guarded = Block()
+        private: set[Value] = set()
         for op in ops:
             if op.name in PRIMITIVES and private.isdisjoint(op.operands):
                 super().rewrite_all([op])

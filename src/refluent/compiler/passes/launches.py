@@ -41,10 +41,11 @@ def _grid_axis(op: Op) -> int | None:
 def ignores_blocks(body: Block) -> bool:
     """Whether a thread's place in the whole grid is all that the kernel knows of its launch."""
     partial: Counter[Value] = Counter()  # Uses of pieces of that place, other than to complete it.
+    starts = [{index, size} for index, size in zip(BLOCK, BLOCK_SIZE, strict=True)]
     for op in body.walk():
         if op.name in COLLECTIVES or (op.array and op.array.space is Space.SHARED):
             return False
-        if op.name == "mul" and set(op.operands) in map(set, zip(BLOCK, BLOCK_SIZE, strict=True)):
+        if op.name == "mul" and set(op.operands) in starts:
             partial[op.result] = 0
         elif _grid_axis(op) is None:
             given = (*op.operands, *(x for block in op.blocks for x in block.results))

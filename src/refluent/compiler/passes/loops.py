@@ -94,7 +94,8 @@ class _Hoisting(Rewriter):
 
     def _empty_into_block(self, loop: Op) -> None:
         (body,) = loop.blocks
-        stuck, risky = defined_in(body), set()
+        stuck = defined_in(body)
+        risky: set[Value] = set()
         guarded, rest = Block(), []
         for op in body.ops:
             if not self._movable(op) or not stuck.isdisjoint(op.operands):

@@ -60,7 +60,8 @@ def lower(function: Function, *, is_gpu: bool) -> Lowered:
             op.attr = "exact"  # Knowing that it cannot wrap, a C compiler folds it into addresses.
     used = {*uses(kernel.body), *kernel.arrays(), *flattening.lengths, *flattening.offsets}
     declared = (*function.params, *flattening.lengths, *flattening.offsets)
-    params = {x: flat for x in declared if (flat := flattening.arrays.get(x, x)) in used}
+    flat = {x: flattening.arrays.get(x, x) if isinstance(x, Array) else x for x in declared}
+    params = {x: new for x, new in flat.items() if new in used}
     kernel.params = tuple(params.values())
     verify(kernel)
     return Lowered(

@@ -93,9 +93,9 @@ class _Narrowing(Rewriter):
             return self.short(operands[0]) if op.name == "cast" and wide and all_fit else None
         result_fits = op.result.type is BOOL or op.result in self.fits
         if any(x in self.saturated for x in wide) and not all_fit:
-            stand_in = self.on_saturated(op)
-            if stand_in and result_fits:
-                return stand_in
+            shortened = self.on_saturated(op)
+            if shortened and result_fits:
+                return shortened
         if op.name in ("shl", "shr"):
             count = op.operands[1]
             all_fit = all_fit and isinstance(count, Const) and count.value < 32
