@@ -13,7 +13,7 @@ from support.random_programs import (
     expected_after,
     random_program,
 )
-from support.step_programs import EXAMPLES, Sketch, lstm
+from support.step_programs import EXAMPLES, Sketch, elementwise, lstm, two_stage
 
 from refluent.backends import cache
 from refluent.recurrent.program import PerFeature, Sequence
@@ -156,3 +156,14 @@ def test_each_refuses_the_other_kind_of_device():
     assert "CPU" in CPU.refusal(program, gpu)
     assert STEPWISE.refusal(program, gpu) is None
     assert "GPU" in STEPWISE.refusal(program, cpu)
+
+
+def test_stepwise_estimates_grow_with_stages_rows_and_precision():
+    def estimate(example, batch=64):
+        return STEPWISE.nanoseconds(example.program, torch.device("cuda"), batch)
+
+    half = [write(512, torch.float16) for write in (elementwise, lstm, two_stage)]
+    assert estimate(half[0]) < estimate(half[1]) < estimate(half[2])
+    assert estimate(half[1], batch=1) < estimate(half[1], batch=1000)
+    tf32, full = (lstm(512, torch.float32, allow_tf32=allowed) for allowed in (True, False))
+    assert estimate(half[1]) < estimate(tf32) < estimate(full)

@@ -12,6 +12,7 @@ from refluent.backends import device_for
 from refluent.backends.gpu.device import GpuDevice
 from refluent.recurrent.program import StepProgram
 from refluent.recurrent.schedules.stepwise import graphs
+from refluent.recurrent.schedules.stepwise.estimate import step_nanoseconds
 from refluent.recurrent.schedules.stepwise.kernels import build_kernels
 from refluent.recurrent.schedules.stepwise.layout import Layout
 from refluent.recurrent.schedules.stepwise.tf32 import tf32_products
@@ -23,6 +24,10 @@ class StepwiseSchedule:
 
     def refusal(self, program: StepProgram, device: torch.device) -> str | None:
         return None if device.type == "cuda" else "it needs a GPU"
+
+    def nanoseconds(self, program: StepProgram, device: torch.device, batch: int) -> float:
+        """About how long a step takes."""
+        return step_nanoseconds(program, batch)
 
     def prepare(self, program: StepProgram, device: torch.device) -> StepwiseRunner:
         return StepwiseRunner(program, device)
