@@ -318,7 +318,8 @@ class _Printer:
 
     def printf(self, op: Op) -> None:
         values = iter(op.operands)
-        template, arguments = "", []
+        template = ""
+        arguments: list[str] = []
         for piece in (*op.attr, "\n"):
             if piece is not None:
                 text = piece.replace("%", "%%").replace("\0", "").encode(errors="replace")

@@ -103,7 +103,7 @@ def _follow(value: Any, path: Path) -> Any:
     return value
 
 
-@private.run_while_compiling
+@private.constant_when_compiled
 def _plan(who: Any, call: Any, schedule: str | None, insists: bool) -> str:
     """Plans a call, and gives the plan's name, or an empty one if the call is not fused."""
     is_stock = isinstance(who, tuple)
@@ -191,6 +191,6 @@ def _fused(
     ]
     sequences = Sequences(inputs, None, states[0], live, resets, states[1], plan.signature.reverse)
     call = FusedCall(plan, gather_roots(plan, externals, sequences), sequences)
-    with private.without_dispatch_modes():
+    with private.outside_tracing():
         passes = planned.scheduled.passes(call.wanted, planned.schedule)
     return nests.tensors_of(call.finish(passes))

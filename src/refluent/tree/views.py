@@ -40,7 +40,7 @@ def find_views(tensors: Mapping[Any, Tensor], *, invent_owners: bool = False) ->
     With `invent_owners`, tensors that overlap with none containing the rest become views of the
     flat stretch of memory that they cover, under a key that is not in `tensors`.
     """
-    views = {}
+    views: dict[Any, View] = {}
     for keys in _overlapping(tensors):
         group = {key: tensors[key] for key in keys}
         found = _views_within(group)
