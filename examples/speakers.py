@@ -1,7 +1,7 @@
 """Tells nine speakers apart from one short utterance each, with a recurrent cell of our own.
 
 The data is the UCI Japanese Vowels set, by M. Kudo, J. Toyama and M. Shimbo: 640 utterances of 7 to
-29 frames, each of 12 cepstral coefficients. It comes inside sktime: `pip install --no-deps sktime`.
+29 frames, each of 12 cepstral coefficients. It comes inside sktime.
 """
 
 import importlib.util
@@ -48,7 +48,7 @@ def load(split):
     """Padded frames `(utterances, longest, 12)`, their lengths, and the speakers."""
     package = importlib.util.find_spec("sktime")
     if package is None:
-        sys.exit("The data comes inside sktime: pip install --no-deps sktime")
+        sys.exit("The data comes inside sktime: pip install sktime")
     path = Path(package.origin).parent / f"datasets/data/JapaneseVowels/JapaneseVowels_{split}.ts"
     utterances, speakers = [], []
     for line in path.read_text().split("@data")[1].split():

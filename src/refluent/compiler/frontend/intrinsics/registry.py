@@ -92,4 +92,8 @@ def substitute(name: str) -> str | None:
     if last == "fp16":
         return "Use the ordinary operators, which compute float16 data in float32."
     options = (f"{package}.{last}" for package in ("builtins", "math", "numpy", "simt"))
-    return next((f"Use {x.removeprefix('builtins.')}." for x in options if x in FUNCTIONS), None)
+    return next((f"Use {_spelt(x)}." for x in options if x in FUNCTIONS), None)
+
+
+def _spelt(name: str) -> str:
+    return name.replace("builtins.", "Python's own ")
