@@ -156,6 +156,10 @@ def test_an_output_that_cannot_be_written(output, message):
         (lambda x: double[1, 4](x), "missing a required argument: 'y'"),
         (lambda x: double.vjp[1, 4](simt.Duplicated(x, x[:2]), x), "shape"),
         (lambda x: double.vjp[1, 4](simt.Duplicated(x, x), x.clone()), "shares memory"),
+        (
+            lambda x: double.vjp[1, 4](*[simt.Duplicated(x.clone(), x) for _ in range(2)]),
+            "shadow of `y` shares memory",
+        ),
     ],
 )
 def test_a_launch_that_is_not_possible(device, launch, message):

@@ -85,7 +85,7 @@ def _run(
             raise LaunchError("A tensor that is passed twice and written must have one shadow.")
     shadows: dict[Array, torch.Tensor] = {x: by_place[k] for k, x in plan.arrays if k in by_place}
     tensors = {array: values[place] for place, array in plan.arrays}
-    _require_separate(shadows, tensors)
+    _require_separate(shadows, tensors, plan.outputs)
     launch = Differentiation(Call(plan, values), tuple(shadows))
     launch.require_sound()
     written = [tensors[array] for _, array in plan.written]
@@ -97,10 +97,15 @@ def _run(
     return launch, inputs, launch.record(tensors), shadows
 
 
-def _require_separate(shadows: Tensors, tensors: Tensors) -> None:
+def _require_separate(shadows: Tensors, tensors: Tensors, outputs: list[Array]) -> None:
+    """Two arrays that are only read may share a shadow: their gradients add up in it."""
     for array, shadow in shadows.items():
-        if repeats_elements(shadow) or any(share_elements(shadow, x) for x in tensors.values()):
+        others = list(tensors.values())
+        if array in outputs:
+            others += [x for owner, x in shadows.items() if owner is not array]
+        if repeats_elements(shadow) or any(share_elements(shadow, x) for x in others):
             raise LaunchError(
-                f"The shadow of `{array.name}` shares memory with an argument, or with itself.",
+                f"The shadow of `{array.name}` shares memory with an argument, another shadow, or "
+                "itself.",
                 remedy="Give it its own, as torch.zeros_like(value) does.",
             )
