@@ -216,6 +216,21 @@ def test_sampling_is_fresh_at_each_step_and_the_same_in_backward(name):
     assert torch.equal(layer(xs, state)[0], ys)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "threshold", "step"),
+    [(torch.int64, 1_700_000_000, 1), (torch.float64, 1.7e9, 0.5), (torch.bfloat16, 0.1, 0.25)],
+)
+def test_inputs_are_compared_in_their_own_dtype(dtype, threshold, step):
+    def cell(x, h):
+        value, now, before = x
+        return torch.where(now == before, h, 0) + value * (now > threshold)
+
+    times = (threshold + step * torch.randint(2, (7, 3, 1)).double()).to(dtype)
+    xs, state = (torch.randn(6, 3, 4), times[1:], times[:-1]), torch.ones(3, 4)
+    expected = rf.Recurrence(cell, schedule="loop")(xs, state)
+    torch.testing.assert_close(rf.Recurrence(cell, strict=True)(xs, state), expected)
+
+
 def test_variational_dropout_in_the_state():
     def cell(x, state):
         mask = F.dropout(torch.ones_like(x), 0.5) if state is None else state[1]

@@ -63,6 +63,10 @@ class Layouts:
         elements = columns * (self.batch + 1) + np.arange(self.batch)[:, None]
         return torch.from_numpy(elements).view(*shape)
 
+    def is_recurrent(self, layout: Tensor) -> bool:
+        """Whether any of its elements depends on the state."""
+        return bool(self.graph.recurrent(layout.numpy() // (self.batch + 1)).any())
+
     def columns_by_row(self, layout: Tensor) -> Columns:
         """The columns that each row holds, in a layout whose rows follow one another."""
         columns, rows = np.divmod(layout.numpy().reshape(self.batch, -1), self.batch + 1)

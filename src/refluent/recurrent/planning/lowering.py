@@ -231,10 +231,18 @@ class Lowering:
         exact = result.dtype.is_floating_point or result.dtype == torch.bool
         if formula and not (exact and _accepts(formula, call)):
             formula = None
+        if result.dtype == torch.bool and self._is_tested_before_the_loop(tensors):
+            formula = None
         layouts = [self.layout(tensor) for tensor in tensors]
         return self.layouts.pointwise(
             layouts, result.dtype, formula and applying(formula), applying(call.function)
         )
+
+    def _is_tested_before_the_loop(self, tensors: list[Traced]) -> bool:
+        """The loop may compare in float32, where two large ids or timestamps can look equal."""
+        if all(tensor.dtype in (torch.float32, torch.bool) for tensor in tensors):
+            return False
+        return not any(self.layouts.is_recurrent(self.layout(tensor)) for tensor in tensors)
 
     def _replay(self, call: Call, result: Traced, expansion: Tensor | None) -> Tensor:
         """A node that runs the call as it is, outside the loop, on all steps at once."""
