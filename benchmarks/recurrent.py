@@ -13,6 +13,7 @@
 """
 
 import argparse
+import contextlib
 import copy
 import json
 import os
@@ -20,6 +21,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import traceback
 
 import torch
 from recurrent_cells import CELLS, python_loop
@@ -70,6 +72,19 @@ def stock_pair(kind, hidden, dtype, device, schedule=None):
     return ours, theirs
 
 
+FAILURES = []
+
+
+@contextlib.contextmanager
+def carrying_on(*case):
+    """A case that fails is reported, and fails the run, but lets the others be measured."""
+    try:
+        yield
+    except Exception:
+        FAILURES.append(case)
+        print(f"{case} failed: {traceback.format_exc(limit=-4)}", flush=True)
+
+
 def as_graphs(steps):
     return {name: graphed(step) for name, step in steps.items()}
 
@@ -88,20 +103,21 @@ def headline(options):
         lstm = nn.LSTMCell(256, 256).to(work.xs)
         lstm.load_state_dict({k.removesuffix("_l0"): v for k, v in cudnn.state_dict().items()})
         for name, cell in (("LSTMCell", lstm), ("peephole", CELLS["peephole"](256).to(work.xs))):
-            layer, exact = (
-                rf.Recurrence(cell, schedule=options.schedule),
-                copy.deepcopy(cell).double(),
-            )
-            steps = {"ours": work.training_step(layer), "cudnn": work.training_step(cudnn)}
-            expected = work.training_step(exact, rf.Recurrence(exact, schedule="loop"))()
-            check_agreement(name, steps["ours"](), expected, TOLERANCES[dtype])
-            error = relative_error(steps["ours"](), expected)
-            their_error = relative_error(steps["cudnn"](), expected) if cell is lstm else ""
-            ours, theirs = milliseconds(as_graphs(steps), "cuda").values()
-            schedule = layer.explain(work.xs).schedule
-            print_row(
-                name, name_of(dtype), schedule, ours, theirs, theirs / ours, error, their_error
-            )
+            with carrying_on(name, dtype):
+                layer, exact = (
+                    rf.Recurrence(cell, schedule=options.schedule),
+                    copy.deepcopy(cell).double(),
+                )
+                steps = {"ours": work.training_step(layer), "cudnn": work.training_step(cudnn)}
+                expected = work.training_step(exact, rf.Recurrence(exact, schedule="loop"))()
+                check_agreement(name, steps["ours"](), expected, TOLERANCES[dtype])
+                error = relative_error(steps["ours"](), expected)
+                their_error = relative_error(steps["cudnn"](), expected) if cell is lstm else ""
+                ours, theirs = milliseconds(as_graphs(steps), "cuda").values()
+                schedule = layer.explain(work.xs).schedule
+                print_row(
+                    name, name_of(dtype), schedule, ours, theirs, theirs / ours, error, their_error
+                )
 
 
 def stock(options):
@@ -111,18 +127,23 @@ def stock(options):
         for dtype in options.dtypes or TOLERANCES:
             ratios = []
             for batch, hidden in options.shapes or GPU_SHAPES:
-                work = Workload(batch, hidden, dtype, "cuda")
-                layers = stock_pair(kind, hidden, dtype, "cuda", options.schedule)
-                steps = dict(zip(("ours", "cudnn"), map(work.training_step, layers), strict=True))
-                check_agreement(kind, steps["ours"](), steps["cudnn"](), TOLERANCES[dtype])
-                figures = []
-                for contenders in (as_graphs(steps), steps):
-                    ours, theirs = milliseconds(contenders, "cuda", rounds=5).values()
-                    figures += [ours, theirs, theirs / ours]
-                ratios.append(figures[2::3])
-                schedule = layers[0].explain(work.xs).schedule
-                print_row(kind, name_of(dtype), f"{batch}, {hidden}", schedule, *figures)
-                options.record(f"{kind} {name_of(dtype)}", f"{batch}, {hidden}", figures[2])
+                with carrying_on(kind, dtype, batch, hidden):
+                    work = Workload(batch, hidden, dtype, "cuda")
+                    layers = stock_pair(kind, hidden, dtype, "cuda", options.schedule)
+                    steps = dict(
+                        zip(("ours", "cudnn"), map(work.training_step, layers), strict=True)
+                    )
+                    check_agreement(kind, steps["ours"](), steps["cudnn"](), TOLERANCES[dtype])
+                    figures = []
+                    for contenders in (as_graphs(steps), steps):
+                        ours, theirs = milliseconds(contenders, "cuda", rounds=5).values()
+                        figures += [ours, theirs, theirs / ours]
+                    ratios.append(figures[2::3])
+                    schedule = layers[0].explain(work.xs).schedule
+                    print_row(kind, name_of(dtype), f"{batch}, {hidden}", schedule, *figures)
+                    options.record(f"{kind} {name_of(dtype)}", f"{batch}, {hidden}", figures[2])
+            if not ratios:
+                continue
             graph, plain = map(statistics.geometric_mean, zip(*ratios, strict=True))
             print_row(kind, name_of(dtype), "geometric mean", "", "", "", graph, "", "", plain)
 
@@ -134,21 +155,24 @@ def custom(options):
     for name in options.cells or CELLS:
         for dtype in options.dtypes or (torch.bfloat16, torch.float32):
             for batch, hidden in options.shapes or CUSTOM_SHAPES:
-                work = Workload(batch, hidden, dtype, "cuda")
-                cell = CELLS[name](hidden).to(work.xs)
-                layer = rf.Recurrence(cell, schedule=options.schedule)
-                torch.compiler.reset()
-                compiled = torch.compile(cell.update, dynamic=False)
-                steps = {
-                    "ours": work.training_step(layer),
-                    "compiled": work.training_step(cell, python_loop(cell, compiled)),
-                    "cudnn": work.training_step(nn.LSTM(hidden, hidden).to(work.xs)),
-                }
-                check_agreement(name, steps["ours"](), steps["compiled"](), 2 * TOLERANCES[dtype])
-                ours, peer, cudnn = milliseconds(as_graphs(steps), "cuda", rounds=5).values()
-                shape, schedule = f"{batch}, {hidden}", layer.explain(work.xs).schedule
-                print_row(name, name_of(dtype), shape, schedule, ours, peer, peer / ours, cudnn)
-                options.record(f"{name} {name_of(dtype)}", shape, peer / ours)
+                with carrying_on(name, dtype, batch, hidden):
+                    work = Workload(batch, hidden, dtype, "cuda")
+                    cell = CELLS[name](hidden).to(work.xs)
+                    layer = rf.Recurrence(cell, schedule=options.schedule)
+                    torch.compiler.reset()
+                    compiled = torch.compile(cell.update, dynamic=False)
+                    steps = {
+                        "ours": work.training_step(layer),
+                        "compiled": work.training_step(cell, python_loop(cell, compiled)),
+                        "cudnn": work.training_step(nn.LSTM(hidden, hidden).to(work.xs)),
+                    }
+                    check_agreement(
+                        name, steps["ours"](), steps["compiled"](), 2 * TOLERANCES[dtype]
+                    )
+                    ours, peer, cudnn = milliseconds(as_graphs(steps), "cuda", rounds=5).values()
+                    shape, schedule = f"{batch}, {hidden}", layer.explain(work.xs).schedule
+                    print_row(name, name_of(dtype), shape, schedule, ours, peer, peer / ours, cudnn)
+                    options.record(f"{name} {name_of(dtype)}", shape, peer / ours)
 
 
 def cpu(options):
@@ -229,6 +253,20 @@ def costs(options):
     print_row("first call with an empty cache: s", first_call_seconds(dtype, device), "", "")
 
 
+def compile_ahead(options):
+    """Fills the cache for the GPU parts. Several of these may run at once, on different cases."""
+    for name in options.cells or ("LSTM", "GRU", *CELLS):
+        for dtype in options.dtypes or TOLERANCES:
+            for batch, hidden in options.shapes or (CUSTOM_SHAPES if name in CELLS else GPU_SHAPES):
+                with carrying_on(name, dtype, batch, hidden):
+                    work = Workload(batch, hidden, dtype, "cuda", steps=2)
+                    if name in CELLS:
+                        layer = rf.Recurrence(CELLS[name](hidden), schedule=options.schedule)
+                    else:
+                        layer = getattr(rf, name)(hidden, hidden, schedule=options.schedule)
+                    work.training_step(layer.to(work.xs))()
+
+
 PARTS = {part.__name__: part for part in (headline, stock, custom, cpu, costs)}
 
 
@@ -257,10 +295,14 @@ def main():
     parser.add_argument("--dtypes", nargs="+", type=lambda name: getattr(torch, name))
     parser.add_argument("--shapes", nargs="+", type=lambda text: tuple(map(int, text.split("x"))))
     parser.add_argument("--schedule", help="forces a schedule")
+    parser.add_argument("--compile-only", action="store_true", help=compile_ahead.__doc__)
     parser.add_argument("--results", help="a JSON file of speed-ups, which this run adds to")
     parser.add_argument("--plot", help="an image file, for a plot of all the speed-ups")
     options = parser.parse_args()
 
+    if options.compile_only:
+        compile_ahead(options)
+        sys.exit(bool(FAILURES))
     speed_ups = {}
     if options.results and os.path.exists(options.results):
         with open(options.results) as file:
@@ -280,6 +322,8 @@ def main():
             json.dump(speed_ups, file)
     if options.plot:
         plot(speed_ups, options.plot)
+    if FAILURES:
+        sys.exit(f"These cases failed, and are left out of the means: {FAILURES}")
 
 
 if __name__ == "__main__":

@@ -83,7 +83,8 @@ def _stack(layer: nn.RNNBase, sequences: Sequences, weights: Weights) -> tuple[T
         return ys, nests.rebuild(nests.flatten(state)[1], ends)
     # Packing refuses empty rows, so they take one step, which is then undone.
     packed = pack_padded_sequence(xs, live.sum(0).clamp(min=1).cpu(), enforce_sorted=False)
-    ordered = nests.map_tensors(lambda tensor: tensor[:, packed.sorted_indices], state)
+    rows: Any = packed.sorted_indices
+    ordered = nests.map_tensors(lambda tensor: tensor.index_select(1, rows), state)
     data, *ends = function(packed.data, packed.batch_sizes, ordered, *settings)
     ys = pad_packed_sequence(type(packed)(data, *packed[1:]), total_length=len(xs))[0]
 
