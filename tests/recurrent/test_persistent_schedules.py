@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from support import step_programs
+from support.step_programs import EXAMPLES, layer_norm_lstm, lstm, lstm_backward
 
 from refluent.backends import device_for, target_named
 from refluent.compiler.errors import ToolchainError
@@ -12,8 +14,6 @@ from refluent.recurrent.schedules.persistent.layout import Layout, Team
 from refluent.recurrent.schedules.persistent.phases import split_into_phases
 from refluent.recurrent.schedules.persistent.schedule import LoadedLayout
 from refluent.recurrent.schedules.persistent.source import write_source
-from support import step_programs
-from support.step_programs import EXAMPLES, layer_norm_lstm, lstm, lstm_backward
 
 # Each precision's dtype, whether it allows TF32, and the relative error that it may have.
 PRECISIONS = {
@@ -122,11 +122,10 @@ def test_any_size_and_batch(schedule, gpu, make, size, batch, precision):
     assert example.error(schedule.prepare(example.program, gpu), 6, batch, gpu) < tolerance
 
 
-@pytest.mark.parametrize("tiles", [2, 4])
 @pytest.mark.parametrize("make", [lstm_backward, step_programs.attention], ids=named)
-def test_teams_with_many_rows(schedule, gpu, make, tiles):
+def test_teams_with_many_rows(schedule, gpu, make):
     example, tolerance = example_in("float32", make, 70)
-    team = Team(schedule is CLUSTER, blocks=3, count=2, tiles=tiles)
+    team = Team(schedule is CLUSTER, blocks=3, count=2, tiles=2)
     layout = Layout(example.program, split_into_phases(example.program), team, A100.shared_bytes)
     assert example.error(LoadedLayout(layout, device_for(gpu)), 5, 77, gpu) < tolerance
 

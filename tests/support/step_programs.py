@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from support.step_reference import run_reference
 
 from refluent.compiler.builder import Builder
 from refluent.compiler.dtypes import F32, F64
@@ -22,7 +23,6 @@ from refluent.recurrent.program import (
     Weight,
     Write,
 )
-from support.step_reference import run_reference
 
 _MARGIN = 3  # Features on either side of those that a program uses, which must stay as they are.
 

@@ -11,15 +11,15 @@ from refluent.recurrent.schedules.persistent.phases import split_into_phases
 
 _LARGEST_CLUSTER = 16
 _SLICES = (8, 16, 24, 32, 48, 64, 96, 128, 256)  # A block's features of the widest vector.
-_TILES = (1, 2, 4)
+_TILES = (1, 2)  # More rows at once were no faster than another wave of teams.
 _MOST_SPILLED_REGISTERS = 64
 
 # Nanoseconds, fitted to an H200. The parts of a step hardly overlap, so their times add up.
-_CLUSTER_EXCHANGE, _GRID_EXCHANGE = 320, 1210
+_CLUSTER_EXCHANGE, _CLUSTER_BLOCK, _GRID_EXCHANGE = 200, 15, 1210
 _ROW_INSTRUCTION = 1.6
-_FRAGMENT, _SPLIT_FRAGMENT, _STORED_FRAGMENT = 9, 33, 15
+_FRAGMENT, _SPLIT_FRAGMENT, _STORED_FRAGMENT = 9, 33, 10
 _SPILLED_REGISTER = 15
-_CLUSTER_KILOBYTE, _GRID_COMMON_KILOBYTE, _GRID_OWN_KILOBYTE = 2.1, 1.0, 2.6
+_CLUSTER_KILOBYTE, _GRID_COMMON_KILOBYTE, _GRID_OWN_KILOBYTE = 2.1, 1.3, 2.6
 _PROCESSOR_GROUPS = 8  # The processors of a group share their bandwidth. A cluster lies in one.
 
 
@@ -60,7 +60,8 @@ def nanoseconds(layout: Layout, batch: int) -> float:
         min(teams, team.count) * team.blocks / _PROCESSOR_GROUPS, team.blocks * team.is_cluster
     )
     exchanges = sum(exchange.received_bytes > 0 for exchange in layout.exchanges)
-    step: float = exchanges * (_CLUSTER_EXCHANGE if team.is_cluster else _GRID_EXCHANGE)
+    in_cluster = _CLUSTER_EXCHANGE + _CLUSTER_BLOCK * team.blocks
+    step: float = exchanges * (in_cluster if team.is_cluster else _GRID_EXCHANGE)
     step += _ROW_INSTRUCTION * _row_instructions(layout)
     step += _SPILLED_REGISTER * max(0, -layout.spare_registers)
     step += sum(_product_time(product, team, neighbours) for product in layout.products.values())

@@ -6,6 +6,7 @@
 #define UNROLLED(n, count) _Pragma("unroll") for (int n = 0; n < (count); ++n)
 
 constexpr int ROWS = 8 * TILES, LANES = THREADS / ROWS;
+constexpr int STEPS_AHEAD = 4;  // How early sequences are asked into the L2 cache.
 
 RF_INLINE int own_team() { return blockIdx.x / BLOCKS; }
 RF_INLINE int own_block() { return blockIdx.x % BLOCKS; }
@@ -74,6 +75,10 @@ template <class T, int Width> struct Cursor : Slice<Width> {
     EACH(n, Width) {
       const bool exists = has_row && (Width == 1 || this->has_feature(n));
       fetched.next[n] = load_early((const T*)place + offset + n * LANES, exists && steps_left > 0);
+      if constexpr (TILES == 1) {  // Such steps can be shorter than the latency of device memory.
+        const T* later = (const T*)afresh(place + STEPS_AHEAD * to_next_step);
+        prefetch(later + offset + n * LANES, exists && steps_left > STEPS_AHEAD);
+      }
     }
   }
 
