@@ -1,4 +1,4 @@
-"""Back ends print, compile, load and launch. Nothing outside this package names a vendor.
+"""Back ends print, compile, load and launch. Only they call a vendor's compiler or driver.
 
 Each is imported when it is first asked for, so a missing driver or compiler troubles nobody else.
 """

@@ -160,7 +160,7 @@ class Builder:
 
 def _operator(name: str, swapped: bool = False) -> Callable[[Term, Operand], Term]:
     def method(self: Term, other: Operand) -> Term:
-        operands = (_bare(other), self.value) if swapped else (self.value, _bare(other))
+        operands = (bare(other), self.value) if swapped else (self.value, bare(other))
         return Term(self.builder, self.builder.apply(name, *operands))
 
     return method
@@ -180,7 +180,7 @@ class Term:
         return self.value.type
 
     def apply(self, name: str, *others: Operand) -> Term:
-        return Term(self.builder, self.builder.apply(name, self.value, *map(_bare, others)))
+        return Term(self.builder, self.builder.apply(name, self.value, *map(bare, others)))
 
     def cast(self, type: DType) -> Term:
         return Term(self.builder, self.builder.cast(self.value, type))
@@ -210,5 +210,5 @@ class Term:
 Operand = Term | Value | Number
 
 
-def _bare(operand: Operand) -> Value | Number:
+def bare(operand: Operand) -> Value | Number:
     return operand.value if isinstance(operand, Term) else operand

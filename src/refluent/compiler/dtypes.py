@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import string
 from enum import Enum
 
 
@@ -32,7 +33,7 @@ class DType(Enum):
         self.is_float = "float" in name
         self.is_integer = "int" in name
         self.is_unsigned = name.startswith("u")
-        self.bits = 8 if name == "bool" else int(name.lstrip("bfloatuin"))
+        self.bits = 8 if name == "bool" else int(name.lstrip(string.ascii_lowercase))
         self.itemsize = self.bits // 8
 
     @property

@@ -38,6 +38,7 @@ from refluent.compiler.dtypes import BOOL, F32, I64, DType
 from refluent.compiler.errors import GENERATED, Position, describe
 
 WARP = 32
+MOST_THREADS = 1024  # In a block.
 
 # `max` and `min` ignore a NaN operand and keep a stored one; `nanmax` and `nanmin` replace it.
 # `inc` and `dec` wrap at the operand, as CUDA's do.
@@ -161,6 +162,11 @@ class Array:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @property
+    def original(self) -> Array:
+        """The kernel's own array that this is a shadow of, at any remove, or else itself."""
+        return self.shadow_of.original if self.shadow_of else self
 
     @property
     def is_dynamic(self) -> bool:

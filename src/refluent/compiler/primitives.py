@@ -200,7 +200,7 @@ _define("quot", 2, INTEGERS, lambda a, b: (a - np.fmod(a, b)) // b, "rf_quot")
 _define("rem", 2, INTEGERS, np.fmod, "rf_rem")
 _define("floordiv", 2, NUMBERS, operator.floordiv, _floordiv)
 _define("mod", 2, NUMBERS, operator.mod, _mod, _one, lambda y, a, b: -(a // b))
-_define("abs", 1, NUMBERS, abs, "rf_abs", lambda y, a: _sign(a))
+_define("abs", 1, NUMBERS, abs, "rf_abs", lambda y, a: sign(a))
 
 # What derivatives are made of. `scale` is a product in which zero beats infinity and NaN. It needs
 # the product rule: written as a `select`, it would lose second derivatives where a factor is zero.
@@ -220,12 +220,12 @@ _define(
 # The C library, with PyTorch's choices at kinks.
 
 
-def _sign(x: Term) -> Term:
+def sign(x: Term) -> Term:
     return (x > 0).cast(x.type) - (x < 0).cast(x.type)
 
 
 def _relative_sign(a: Term, b: Term) -> Term:
-    return _sign(a) * _sign(b)
+    return sign(a) * sign(b)
 
 
 def _over(numerator: Term, denominator: Term) -> Term:

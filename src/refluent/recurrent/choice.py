@@ -43,7 +43,7 @@ class Choice:
         self.reason = "; ".join([why, *refusals])
 
     def for_batch(self, batch: int) -> Schedule:
-        """The persistent schedules can estimate their time, and which is ahead depends on B."""
+        """The schedules for GPUs can estimate their time, and which is ahead depends on B."""
         if batch not in self._fastest:
             rivals: list[Any] = [x for x in self._willing if hasattr(x, "nanoseconds")]
             estimate = functools.partial(self._estimate, batch=batch)

@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from refluent.compiler.errors import RefluentError
 from refluent.saving.encoding import Encoder, decode
 
 FORMAT = "refluent"
@@ -21,7 +22,7 @@ VERSION = 1
 _PARTIAL = ".partial"
 
 
-class LoadError(ValueError):
+class LoadError(RefluentError, ValueError):
     """A file is damaged, of another format, or does not fit what it was to be loaded into."""
 
     @classmethod

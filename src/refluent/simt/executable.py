@@ -12,12 +12,14 @@ import torch
 from refluent import _torch_private
 from refluent.backends.base import Device, Launch, Target
 from refluent.compiler.analysis.flow import uses
+from refluent.compiler.derivatives.forward import LOCKS
 from refluent.compiler.derivatives.tape import TapeLayout, is_tape
 from refluent.compiler.errors import DerivativeError, LaunchError, Position, describe
 from refluent.compiler.ir import Array, Const, Function, Space, Value
 from refluent.compiler.passes import lower
 from refluent.compiler.passes.launches import MOST_BLOCKS_IN_A_WAVE, in_waves, with_shared_size
 from refluent.compiler.passes.sums import MOST_COPIES, only_added_to, spread
+from refluent.compiler.sizes import ceil_div, round_up
 from refluent.simt.geometry import Geometry
 from refluent.simt.signature import TORCH_DTYPES
 
@@ -115,7 +117,7 @@ class Executable:
         spread_out = []
         for array, copies in self.copies.items():
             total = tensors[copies] = tensors[array]
-            pitch = -(-max(1, total.numel()) // _COPY_ALIGNMENT) * _COPY_ALIGNMENT
+            pitch = round_up(max(1, total.numel()), _COPY_ALIGNMENT)
             count = min(MOST_COPIES, _MOST_SPREAD_ELEMENTS // pitch, geometry.blocks // 8)
             count = 1 << count.bit_length() - 1 if count >= 8 else 1
             scalars.update(zip(copies.shape, (count, pitch), strict=True))
@@ -135,14 +137,15 @@ class Executable:
             wave = min(
                 wave, max(_WAVE_BYTES[place.type] // max(1, each), at_least if each < 2**28 else 1)
             )
-            wave = -(-geometry.blocks // -(-geometry.blocks // wave))  # Of equal sizes.
+            wave = ceil_div(geometry.blocks, ceil_div(geometry.blocks, wave))  # Of equal sizes.
             tensors |= allocate_tapes(
                 self.tapes, wave, geometry, scalars, place, self.tape_position
             )
         first, *sizes = self.wave
         scalars.update(zip(sizes, geometry.grid, strict=True))
-        for scalars[first] in range(0, geometry.blocks, wave):
-            grid = (min(wave, geometry.blocks - scalars[first]), 1, 1)
+        for start in range(0, geometry.blocks, wave):
+            scalars[first] = start
+            grid = (min(wave, geometry.blocks - start), 1, 1)
             launch(grid, geometry.block, shared, self._arguments(scalars, tensors))
 
 
@@ -202,7 +205,7 @@ def _unordered(function: Function) -> Position | None:
     for op in function.body.walk():
         if op.name == "atomic" and op.array.space is not Space.LOCAL:
             is_sum = op.attr == "add" and op.array.dtype.is_float
-            is_internal = op.attr == "exch" and (op.array.shadow_of or op.array.name == "locks")
+            is_internal = op.attr == "exch" and (op.array.shadow_of or op.array.name == LOCKS)
             if is_sum or (not is_internal and (op.result in used or op.attr in ("exch", "cas"))):
                 return op.position
     return None

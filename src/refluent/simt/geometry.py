@@ -9,7 +9,16 @@ from typing import Any, NamedTuple
 from refluent.backends.base import Dim3, Limits
 from refluent.compiler.analysis.intervals import Interval
 from refluent.compiler.errors import LaunchError
-from refluent.compiler.ir import BLOCK, BLOCK_SIZE, GRID_SIZE, SHARED_BYTES, THREAD, Value
+from refluent.compiler.ir import (
+    BLOCK,
+    BLOCK_SIZE,
+    GRID_SIZE,
+    MOST_THREADS,
+    SHARED_BYTES,
+    THREAD,
+    Value,
+)
+from refluent.compiler.sizes import ceil_div
 
 # Sizes and counts up to this get 32-bit arithmetic, with room for small sums.
 MODEST = 2**30
@@ -17,7 +26,6 @@ HUGE = 2**62
 
 _THREADS = 256
 _DEFAULT_BLOCKS = {1: (_THREADS, 1, 1), 2: (16, 16, 1), 3: (8, 8, 4)}
-_MOST_THREADS = 1024
 
 
 class Request(NamedTuple):
@@ -53,14 +61,14 @@ class ShapeClass(NamedTuple):
     def bounds(self) -> dict[Value, Interval]:
         bounds: dict[Value, Interval] = {SHARED_BYTES: (0, MODEST)}
         for axis, (size, blocks) in enumerate(zip(self.block, self.most_blocks, strict=True)):
-            bounds[BLOCK_SIZE[axis]] = size or 1, size or _MOST_THREADS
-            bounds[THREAD[axis]] = 0, (size or _MOST_THREADS) - 1
+            bounds[BLOCK_SIZE[axis]] = size or 1, size or MOST_THREADS
+            bounds[THREAD[axis]] = 0, (size or MOST_THREADS) - 1
             bounds[GRID_SIZE[axis]], bounds[BLOCK[axis]] = (1, blocks), (0, blocks - 1)
         return bounds
 
 
 # What `compile` assumes: blocks of any shape, in a grid of modest size.
-ANY_LAUNCH = ShapeClass((None, None, None), (MODEST // _MOST_THREADS,) * 3)
+ANY_LAUNCH = ShapeClass((None, None, None), (MODEST // MOST_THREADS,) * 3)
 
 
 class Geometry(NamedTuple):
@@ -87,9 +95,9 @@ class Geometry(NamedTuple):
         block = tuple(size if size.bit_count() == 1 else None for size in self.block)
         most = []
         for axis, (size, blocks) in enumerate(zip(block, self.grid, strict=True)):
-            modest = MODEST // (size or _MOST_THREADS)
+            modest = MODEST // (size or MOST_THREADS)
             is_unused = axis >= max(1, len(self.counts)) and blocks == 1
-            most.append(1 if is_unused else modest if blocks <= modest else HUGE // _MOST_THREADS)
+            most.append(1 if is_unused else modest if blocks <= modest else HUGE // MOST_THREADS)
         return ShapeClass(block, tuple(most), self.axes, len(self.counts))
 
     def bounds(self) -> dict[Value, Interval]:
@@ -121,7 +129,7 @@ def resolve(request: Request, memory_order: tuple[int, ...] | None, limits: Limi
         block = _block(request.threads, limits)
     else:
         block = _block_along_memory(counts) if axes else _DEFAULT_BLOCKS[len(counts)]
-    grid = _padded(tuple(-(-count // size) for count, size in zip(counts, block, strict=False)))
+    grid = _padded(tuple(ceil_div(count, size) for count, size in zip(counts, block, strict=False)))
     if axes:
         block = _padded(block[: len(counts)])
     return Geometry(grid, block, shared_bytes, counts if axes else (), axes)
@@ -154,7 +162,7 @@ def _sizes(given: Any, what: str, most: int = 3) -> tuple[int, ...]:
         sizes = tuple(map(operator.index, given if isinstance(given, tuple | list) else (given,)))
     except TypeError:
         sizes = ()
-    if not 1 <= len(sizes) <= most or not 0 <= min(sizes) <= max(sizes) < HUGE // _MOST_THREADS:
+    if not 1 <= len(sizes) <= most or not 0 <= min(sizes) <= max(sizes) < HUGE // MOST_THREADS:
         shape = f", or up to {most} of them" if most > 1 else ""
         raise LaunchError(
             f"The {what} must be an integer that is not negative{shape}, not {given!r}.",

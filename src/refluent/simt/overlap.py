@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from refluent.simt.signature import extent
+from refluent.compiler.sizes import extent
 
 Layout = tuple[int, int, tuple[int, ...], tuple[int, ...]]  # Address, item size, shape and strides.
 _MOST_WORK = 100_000

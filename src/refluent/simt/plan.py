@@ -11,6 +11,7 @@ from refluent import backends
 from refluent.backends.base import Device, Limits
 from refluent.compiler.errors import LaunchError
 from refluent.compiler.ir import Array, Value
+from refluent.compiler.sizes import extent
 from refluent.simt import signature
 from refluent.simt.geometry import Request, resolve
 from refluent.simt.overlap import repeats_elements
@@ -54,7 +55,7 @@ class Plan:
             tensor = leaves[place]
             self._sizes.update(zip(array.shape, tensor.shape, strict=True))
             self._sizes.update(zip(array.strides or (), tensor.stride(), strict=False))
-            span = signature.extent(tensor.shape, tensor.stride())
+            span = extent(tensor.shape, tensor.stride())
             self._byte_spans[place] = span * tensor.element_size()
         for place, array in self.written:
             self._require_writable(array, leaves[place])

@@ -16,6 +16,7 @@ from refluent.compiler.analysis.intervals import Interval
 from refluent.compiler.dtypes import BOOL, F32, F64, I64, U64, DType
 from refluent.compiler.errors import LaunchError
 from refluent.compiler.ir import Array, Const, Value
+from refluent.compiler.sizes import extent
 from refluent.simt.geometry import HUGE, MODEST
 
 TORCH_DTYPES = {dtype: getattr(torch, dtype.value) for dtype in DType}
@@ -70,11 +71,6 @@ def leaves(arguments: Sequence[Any]) -> list[Any]:
         else:
             found.append(argument)
     return found
-
-
-def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """The number of elements from a view's first to just past its last."""
-    return 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
 
 
 def kind_of(leaf: Any, name: str, dense: bool) -> Kind:

@@ -123,14 +123,11 @@ def _describe(
 
 def _launch(number: int, tensors: Tensors, *numbers: Any) -> Tensors:
     """Runs when the graph is made, while it still shows which tensors share memory."""
-    site = _sites[number]
+    site, storage_of = _sites[number], _torch_private.storage_identity
     twins: dict[int, int] = {}
     for k in site.written:
         for other, tensor in enumerate(tensors):
-            if (
-                other != k
-                and len({*map(_torch_private.storage_identity, (tensor, tensors[k]))}) == 1
-            ):
+            if other != k and storage_of(tensor) == storage_of(tensors[k]):
                 ours, theirs = _layout(tensors[k]), _layout(tensor)
                 if ours == theirs and tensor.requires_grad == tensors[k].requires_grad:
                     twins[max(k, other)] = min(k, other, twins.get(max(k, other), k))
@@ -141,7 +138,8 @@ def _launch(number: int, tensors: Tensors, *numbers: Any) -> Tensors:
                         remedy="Pass a clone of one of them.",
                     )
     wanted = [k for k, x in enumerate(tensors) if x.requires_grad and k not in twins]
-    site = site._replace(twins=tuple(twins.items()), active=tuple(wanted) * torch.is_grad_enabled())
+    active = tuple(wanted) if torch.is_grad_enabled() else ()
+    site = site._replace(twins=tuple(twins.items()), active=active)
     # The results are about to be copied over the written tensors, which the gradient may need.
     overwritten = {*site.written, *twins, *twins.values()} if site.active else ()
     tensors = [x.clone() if k in overwritten else x for k, x in enumerate(tensors)]

@@ -12,7 +12,7 @@ from refluent.compiler.analysis.memory import WRITES
 from refluent.compiler.derivatives import Derived, Family, Kind
 from refluent.compiler.dtypes import I64
 from refluent.compiler.errors import DerivativeError, Position
-from refluent.compiler.ir import Array, Function, Space, Value
+from refluent.compiler.ir import MOST_THREADS, Array, Function, Space, Value
 from refluent.compiler.passes import optimise
 from refluent.compiler.passes.contract import contract
 from refluent.compiler.passes.dead_code import remove_dead_code
@@ -76,7 +76,7 @@ class Variant:
             function = for_exactly(function, self.counts, shape.axes)
         bounds = function.bounds | shape.bounds()
         for count, blocks, size in zip(self.counts, shape.most_blocks, shape.block, strict=False):
-            bounds[count] = 0, blocks * (size or 1024)
+            bounds[count] = 0, blocks * (size or MOST_THREADS)
         self.as_written = replace(function, bounds=bounds)
         self._families: dict[tuple[Array, ...], Family | DerivativeError] = {}
         self.tape_lengths: dict[Hashable, dict[Value, int] | None] = {}  # By launch.

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from refluent._torch_private import NormWithStatistics, copy_all
+from refluent.compiler.errors import RefluentError
 from refluent.gradients import being_differentiated, check_scalar
 from refluent.training.batches import Share
 from refluent.training.processes import Processes
@@ -18,7 +19,7 @@ from refluent.tree.mapping import optimized_tensors
 from refluent.tree.nest import all_modules
 
 
-class NonFiniteError(FloatingPointError):
+class NonFiniteError(RefluentError, FloatingPointError):
     """The loss or a gradient was infinite or NaN at `step`, counted from 1, which was not taken."""
 
     step: int

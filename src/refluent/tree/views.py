@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from refluent.compiler.sizes import extent
+
 
 @dataclass
 class View:
@@ -108,13 +110,8 @@ def _start(tensor: Tensor) -> int:
     return tensor.data_ptr()
 
 
-def _extent(tensor: Tensor) -> int:
-    """How many elements lie from a tensor's first to its last, gaps included."""
-    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-
-
 def _end(tensor: Tensor) -> int:
-    return _start(tensor) + _extent(tensor) * tensor.element_size()
+    return _start(tensor) + extent(tensor.shape, tensor.stride()) * tensor.element_size()
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -125,7 +122,7 @@ def _is_dense(tensor: Tensor) -> bool:
 def _ownership_rank(tensor: Tensor) -> tuple[int | bool, ...]:
     """Sorts first the tensor that the others were most likely made from."""
     return (
-        -_extent(tensor),
+        -extent(tensor.shape, tensor.stride()),
         not _is_dense(tensor),
         not tensor.requires_grad,
         not tensor.is_leaf,

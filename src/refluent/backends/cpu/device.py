@@ -6,13 +6,12 @@ import functools
 import os
 
 from refluent.backends.base import Compiled, Device, Launch, Limits, Target
-from refluent.backends.cpu.gangs import MOST_THREADS
 from refluent.backends.cpu.kernel_printer import Variant, print_kernel
 from refluent.backends.cpu.launch import Launcher
 from refluent.backends.cpu.runtime import runtime
 from refluent.backends.cpu.toolchain import Toolchain, find_toolchain
 from refluent.backends.cpu.usage import Usage
-from refluent.compiler.ir import Function
+from refluent.compiler.ir import MOST_THREADS, Function
 
 # The code is vectors already, so higher levels would mostly cost time to compile.
 _OPTIMISATION = ("-O1",)

@@ -9,6 +9,7 @@ from refluent.compiler.dtypes import I32, I64, DType
 from refluent.compiler.ir import (
     BLOCK_SIZE,
     FOREVER,
+    MOST_THREADS,
     TRUE,
     WARP,
     Array,
@@ -22,7 +23,6 @@ from refluent.compiler.ir import (
 )
 from refluent.compiler.passes.rewrite import Rewriter, Values
 
-MOST_THREADS = 1024
 LANE = Builtin("lane")
 
 _DEEPEST_NARROWING = 3

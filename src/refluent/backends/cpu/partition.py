@@ -15,6 +15,7 @@ import torch
 
 from refluent.backends.cpu.usage import Usage
 from refluent.compiler.ir import Array
+from refluent.compiler.sizes import round_up
 
 # With less work than this, waking the other threads costs more than they save.
 PARALLEL_WORK = 300_000
@@ -71,12 +72,12 @@ def zeroed_copies(usage: Usage, partition: Partition) -> Iterator[int]:
         return
     table, end = [], 0
     for array, size in partition.copied.items():
-        bytes_apart = -(-size * array.dtype.itemsize // _LINE) * _LINE + _LINE
+        bytes_apart = round_up(size * array.dtype.itemsize, _LINE) + _LINE
         kind = array.dtype.is_float, array.dtype.itemsize
         table.append((usage.places[array], *kind, size, bytes_apart, end))
         end += bytes_apart * (partition.parts - 1)
     zeros = _take_zeros(end + _LINE)
-    start = -(-zeros.ctypes.data // _LINE) * _LINE
+    start = round_up(zeros.ctypes.data, _LINE)
     rows = np.array([(*row[:-1], start + row[-1]) for row in table], np.int64)
     yield rows.ctypes.data
     if zeros.size <= _MOST_KEPT_BYTES and not _spare_zeros:

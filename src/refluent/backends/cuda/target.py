@@ -17,9 +17,8 @@ from refluent.backends.gpu.compiler import RuntimeCompiler, compiler_signatures
 from refluent.backends.gpu.library import Library, Signatures, find_library
 from refluent.compiler.errors import ToolchainError
 
-_FIRST_WITH_OWN_FEATURES = (
-    90  # From here on, a name such as sm_90a unlocks the chip's own features.
-)
+# From here on, a name such as sm_90a unlocks the chip's own features.
+_FIRST_WITH_OWN_FEATURES = 90
 
 
 class Nvrtc(RuntimeCompiler):

@@ -6,11 +6,9 @@ from collections.abc import Callable
 
 from refluent.compiler.analysis.flow import producer
 from refluent.compiler.dtypes import BOOL
-from refluent.compiler.ir import WARP, Op, Value
+from refluent.compiler.ir import MOST_THREADS, WARP, Op, Value
 
 Interval = tuple[int, int]
-
-_MOST_THREADS = 1024
 
 
 def within(inner: Interval, outer: Interval) -> bool:
@@ -23,7 +21,7 @@ def interval_of(op: Op, interval: Callable[[Value], Interval]) -> Interval | Non
         case "load" | "atomic", _:
             return op.array.dtype.limits
         case "block_count", _:
-            return 0, _MOST_THREADS
+            return 0, MOST_THREADS
         case "ballot", _:
             return 0, 2**WARP - 1
         case "popcount", _:

@@ -20,6 +20,7 @@ from refluent.compiler.ir import FOREVER, TRUE, Array, Block, Const, Function, O
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
 from refluent.compiler.primitives import PRIMITIVES
 
+LOCKS = "<locks>"  # The name of their array, which no array of a user's can have.
 LOCK_COUNT = 1024
 
 
@@ -44,7 +45,7 @@ class _Forward(Rewriter):
         self.activity = activity
         self.shadows = shadows
         self.tangents: dict[Value, Value | None] = {}
-        self.locks = Array("locks", DType.I32, (Const(I64, LOCK_COUNT),))
+        self.locks = Array(LOCKS, DType.I32, (Const(I64, LOCK_COUNT),))
 
     def tangent(self, value: Value) -> Value:
         return self.tangents.get(value) or zero(value.type)

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
+from refluent.compiler.analysis.memory import WRITES
 from refluent.compiler.analysis.uniformity import IN_WARP, variations
 from refluent.compiler.derivatives.activity import Activity
 from refluent.compiler.derivatives.replay import FirstRun, Memory, Recomputation
@@ -120,7 +121,7 @@ class _Sweep(Recomputation):
         if op.name in COLLECTIVES:
             name = "barrier" if op.name in BLOCK_COLLECTIVES else "warp_barrier"
             self.emit(name, attr=self.shadows.exchanged | frozenset(self.tiles.values()))
-        if op.name in ("store", "atomic") and op.array in self.activity:
+        if op.name in WRITES and op.array in self.activity:
             self.add(cotangents, op.operands[-1], self.shadows.of_write(self, op))
         if given is None:
             return

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from refluent.compiler.analysis.memory import WRITES
 from refluent.compiler.frontend.emitter import Emitter
 from refluent.compiler.frontend.items import NONE, Item, Number, View, noun, rebuild
 from refluent.compiler.frontend.numbers import as_float, detach, float_type, literal
@@ -23,7 +24,7 @@ def attach(
 ) -> Item:
     """`result`, with `slopes` as its partials in `arguments`. `rule` computed the slopes."""
     for op in rule.walk():
-        if op.name in ("store", "atomic") and op.array.space is not Space.LOCAL:
+        if op.name in WRITES and op.array.space is not Space.LOCAL:
             e.position = op.position
             raise e.error(
                 f"A derivative rule writes to {op.array.name}.",

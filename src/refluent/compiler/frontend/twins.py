@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from refluent.compiler.analysis.flow import reachable
 from refluent.compiler.ir import Block, Op, Value
 from refluent.compiler.primitives import PRIMITIVES
 
@@ -24,24 +25,19 @@ def reconcile(body: Block, twins: list[tuple[Op, Value]]) -> None:
 def _needed(body: Block) -> set[Value]:
     """The values that an effect or a decision depends on."""
     sources: defaultdict[Value, list[Value]] = defaultdict(list)
-    pending: list[Value] = []
+    roots: list[Value] = []
     for op in body.walk():
         if op.name == "if":
-            pending += op.operands
+            roots += op.operands
             for result, *given in zip(op.results, *(b.results for b in op.blocks), strict=True):
                 sources[result] += given
         elif op.name == "loop":
             (block,) = op.blocks
-            pending += (op.operands[0], block.results[0])
+            roots += (op.operands[0], block.results[0])
             for k, result in enumerate(op.results, start=1):
                 sources[result] = sources[block.params[k]] = [op.operands[k], block.results[k]]
         elif op.name in PRIMITIVES or op.name == "load":
             sources[op.result] += op.operands
         else:
-            pending += op.operands
-    needed: set[Value] = set()
-    while pending:
-        if (value := pending.pop()) not in needed:
-            needed.add(value)
-            pending += sources.get(value, ())
-    return needed
+            roots += op.operands
+    return reachable(roots, sources)

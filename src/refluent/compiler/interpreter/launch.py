@@ -156,8 +156,5 @@ class _Launch:
         if array.offset is not None or (array.is_dynamic and array.shadow_of is None):
             return None, self.shared_bytes
         if array.is_dynamic:
-            original = array
-            while original.shadow_of:
-                original = original.shadow_of
-            length = self.shared_bytes // original.dtype.itemsize
+            length = self.shared_bytes // array.original.dtype.itemsize
         return array, length * array.dtype.itemsize

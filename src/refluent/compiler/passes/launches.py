@@ -50,7 +50,7 @@ def ignores_blocks(body: Block) -> bool:
         elif _grid_axis(op) is None:
             given = (*op.operands, *(x for block in op.blocks for x in block.results))
             partial.update(x for x in given if isinstance(x, Builtin) or x in partial)
-    return not +partial
+    return not any(partial.values())
 
 
 def memory_order(body: Block) -> tuple[int, ...]:

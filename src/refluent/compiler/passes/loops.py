@@ -38,7 +38,8 @@ class _Recurrences(Rewriter):
         (body,) = op.blocks
         count, *initial = self.all_new(op.operands)
         inner = defined_in(body)
-        steps = [_step(*x, inner) for x in zip(op.operands[1:], body.params[1:], body.results[1:])]  # noqa: B905
+        each_carried = zip(op.operands[1:], body.params[1:], body.results[1:], strict=True)
+        steps = [_step(*values, inner) for values in each_carried]
 
         def after(trips: Callable[[], Value], carried: Values, exact: bool) -> list[Value]:
             values = []

@@ -21,6 +21,7 @@ from refluent.compiler.passes.pipeline import has_loops, optimise, tidy
 from refluent.compiler.passes.rewrite import Rewriter, Values
 from refluent.compiler.passes.sums import sum_within_warps
 from refluent.compiler.passes.transpose import transpose_sums
+from refluent.compiler.sizes import round_up
 from refluent.compiler.verify import verify
 
 _ALIGNMENT = 16
@@ -89,7 +90,7 @@ def lower_scalar(function: Function) -> Function:
 
 
 def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+    return round_up(size, _ALIGNMENT)
 
 
 class _Flattening(Rewriter):
@@ -118,11 +119,8 @@ class _Flattening(Rewriter):
             if not array.is_dynamic:
                 self.static_bytes += _aligned(math.prod(sizes) * array.dtype.itemsize)
             elif storage(array) is array:
-                original = array
-                while original.shadow_of:
-                    original = original.shadow_of
                 flat.offset = Value(I64)
-                self.offsets[flat.offset] = array.dtype.itemsize // original.dtype.itemsize
+                self.offsets[flat.offset] = array.dtype.itemsize // array.original.dtype.itemsize
         return flat
 
     def rewrite(self, op: Op) -> Values:

@@ -113,7 +113,8 @@ class _Narrowing(Rewriter):
         unsure = [x for x in op.operands if (op, x) not in self.modest]
         if len(op.operands) != 2 or len(unsure) != 1 or unsure[0] not in self.saturated:
             return None
-        (value,), other = unsure, op.operands[op.operands[0] is unsure[0]]
+        (value,) = unsure
+        other = last if value is first else first
         stand_in, drift = self.saturated[value]
         if op.name == "add" and isinstance(other, Const):
             drift += abs(other.value)

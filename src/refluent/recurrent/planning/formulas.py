@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
-from refluent.compiler.builder import Term
+from refluent.compiler.builder import Term, bare
 from refluent.compiler.dtypes import F32
+from refluent.compiler.primitives import sign
 
 Operand = Any  # A term or a Python number.
 
@@ -44,6 +45,8 @@ FORMULAS.update(
     sub=lambda x, y, alpha=1: x - y * alpha,
     rsub=lambda x, y, alpha=1: y - x * alpha,
     mul=lambda x, y: x * y,
+    sign=sign,
+    sgn=sign,
     reciprocal=lambda x: 1 / x,
     addcmul=lambda x, a, b, value=1: x + a * b * value,
     addcdiv=lambda x, a, b, value=1: x + a / b * value,
@@ -97,22 +100,13 @@ def _div(x: Term, y: Operand, rounding_mode: str | None = None) -> Term:
 @_formula()
 def _pow(x: Operand, exponent: Operand) -> Term:
     if isinstance(exponent, Term):
-        return exponent.builder.term(exponent.builder.apply("pow", _bare(x), exponent.value))
+        return exponent.builder.term(exponent.builder.apply("pow", bare(x), exponent.value))
     if exponent in (-0.5, 0.5):
         return x.apply("sqrt" if exponent > 0 else "rsqrt")
     if exponent in (-2, -1, 1, 2, 3, 4):
         power: Any = math.prod([x] * int(abs(exponent)))
         return power if exponent > 0 else 1 / power
     return x.apply("pow", exponent)
-
-
-def _bare(x: Operand) -> Any:
-    return x.value if isinstance(x, Term) else x
-
-
-@_formula("sign", "sgn")
-def _sign(x: Term) -> Term:
-    return (x > 0).cast(x.type) - (x < 0).cast(x.type)
 
 
 def _extreme(first_wins: Term, x: Term, y: Term) -> Term:

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from refluent import _torch_private as private
+from refluent.recurrent.precision import tf32_products
 from refluent.recurrent.schedules.cpu.pages import prefer_huge_pages
-from refluent.recurrent.schedules.stepwise.tf32 import tf32_products
 
 # From about this many elements, a result on the CPU is new memory at every call.
 _FRESH_MEMORY = 1 << 23

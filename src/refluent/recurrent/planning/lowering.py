@@ -37,7 +37,7 @@ _MOVES = _PERMUTATIONS | {
     *("split", "split_with_sizes", "squeeze", "t", "transpose", "unbind", "unfold", "unsafe_split"),
     *("unsafe_split_with_sizes", "unsqueeze", "window"),
 }
-_ROWWISE = {"embedding", "convolution"}
+_ROWWISE = {"embedding": 1, "convolution": 0}  # With the place of the argument that has rows.
 
 
 class Lowering:
@@ -257,7 +257,7 @@ class Lowering:
                 return expansion
             reason = f"{call.name} mixes the rows of the batch, or has no fused form"
             raise Unfusable(reason, call.position) from None
-        takes_rows = call.name in _ROWWISE and tensors == [call.args[call.name == "embedding"]]
+        takes_rows = call.name in _ROWWISE and tensors == [call.args[_ROWWISE[call.name]]]
         node = Replay(
             width=math.prod(result.shape) // self.layouts.batch,
             dtype=result.dtype,

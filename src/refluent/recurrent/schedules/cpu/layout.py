@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from refluent.compiler.sizes import ceil_div, round_up
 from refluent.recurrent.program import Product, StepProgram, Vector
 from refluent.recurrent.schedules.stages import read_sources, split_into_stages
 
@@ -53,7 +54,7 @@ class Layout:
         end = 0
         for vector in dict.fromkeys(self._kept_vectors()):
             self.offsets[vector] = end
-            end += _round_up(vector.width + self.overrun, lanes)
+            end += round_up(vector.width + self.overrun, lanes)
         self.row_pitch = self._spread(end)
 
         self.panels: list[Panel] = []
@@ -88,7 +89,7 @@ class Layout:
                     source = (stage, product.weight, block, first_output, first_input + start)
                     factors = (operand + start, depth, result, width, first_input + start > 0)
                     self.panels.append(Panel(*source, *factors, self.packed_size, pitch))
-                    self.packed_size += pitch * -(-width // self.column_lanes)
+                    self.packed_size += pitch * ceil_div(width, self.column_lanes)
 
     def _parts(
         self, vectors: tuple[Vector, ...], blocks: int, block: int
@@ -102,8 +103,4 @@ class Layout:
 
     def _spread(self, size: int) -> int:
         """An odd number of cache lines, so that neighbours do not compete for the same set."""
-        return (-(-size // self.line) | 1) * self.line
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+        return (ceil_div(size, self.line) | 1) * self.line

@@ -14,6 +14,7 @@ import torch
 from refluent.backends.cpu import runtime
 from refluent.backends.cpu.toolchain import find_toolchain
 from refluent.compiler.errors import ToolchainError
+from refluent.compiler.sizes import ceil_div
 from refluent.recurrent.program import StepProgram, Write
 from refluent.recurrent.schedules.cpu.layout import Layout
 from refluent.recurrent.schedules.cpu.pages import prefer_huge_pages
@@ -101,7 +102,7 @@ class CpuRunner:
         if threads > 1 and is_large and batch < _FEWEST_ROWS * threads and not layout.overrun:
             return Sharing(threads, True, min(batch, _MOST_ROWS))
         threads = min(threads, batch)
-        return Sharing(threads, False, min(-(-batch // threads), _MOST_ROWS))
+        return Sharing(threads, False, min(ceil_div(batch, threads), _MOST_ROWS))
 
 
 @functools.cache

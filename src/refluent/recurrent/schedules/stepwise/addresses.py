@@ -16,6 +16,7 @@ from refluent.compiler.builder import Builder
 from refluent.compiler.dtypes import I64
 from refluent.compiler.ir import BLOCK, BLOCK_SIZE, THREAD, Array, Const, Function, Value
 from refluent.compiler.passes import lower
+from refluent.compiler.sizes import round_up
 from refluent.recurrent.program import StepProgram
 
 # Each tensor has three entries, all in elements: its address, and the strides of a step and a row.
@@ -24,7 +25,7 @@ _ENTRIES_PER_LAUNCH = 96
 
 
 def table_size(program: StepProgram) -> int:
-    return -(-ENTRIES * len(program.tensors) // _ENTRIES_PER_LAUNCH) * _ENTRIES_PER_LAUNCH
+    return round_up(ENTRIES * len(program.tensors), _ENTRIES_PER_LAUNCH)
 
 
 def table_array(size: int) -> Array:

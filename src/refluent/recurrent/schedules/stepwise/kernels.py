@@ -27,6 +27,7 @@ from refluent.compiler.ir import (
     Value,
 )
 from refluent.compiler.passes.rewrite import Rewriter
+from refluent.compiler.sizes import ceil_div, round_up
 from refluent.recurrent.program import Map, PerFeature, Reduce, Segment, Sequence, Vector, Write
 from refluent.recurrent.schedules.stages import Sweep
 from refluent.recurrent.schedules.stepwise.addresses import (
@@ -94,13 +95,14 @@ class _Writer(Rewriter):
         vectors = [vector for stage in stages for vector in stage.inputs + stage.results]
         vectors += [state.value for state in self.program.states]
         widest = max((vector.width for vector in vectors), default=1)
-        self.threads = min(_MOST_THREADS, -(-widest // WARP) * WARP)
+        self.threads = min(_MOST_THREADS, round_up(widest, WARP))
 
         # All of a row's threads load a vector of width 1, and one of them then replaces it.
         is_turn = ending is not None and beginning is not None
         self.replaces_shared = is_turn and any(vector.width == 1 for vector in layout.homes)
         reduces = any(sweep.reductions for stage in stages for sweep in stage.sweeps)
-        self.blocks_per_row = 1 if reduces or self.replaces_shared else -(-widest // self.threads)
+        takes_whole_row = reduces or self.replaces_shared
+        self.blocks_per_row = 1 if takes_whole_row else ceil_div(widest, self.threads)
 
     def kernel(self) -> Kernel:
         step, count = Value(I64), Value(I64)
@@ -277,7 +279,7 @@ class _Writer(Rewriter):
     # A thread's share of a row
 
     def slots(self, width: int) -> int:
-        return -(-width // (self.threads * self.blocks_per_row))
+        return ceil_div(width, self.threads * self.blocks_per_row)
 
     def for_features(
         self, width: int, visit: Callable[..., list[Value] | None], initial: Iterable[Value] = ()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from refluent.compiler.sizes import ceil_div, round_up
 from refluent.recurrent.program import Product, StepProgram, Vector
 from refluent.recurrent.schedules.stages import Stage, read_sources, split_into_stages
 
@@ -94,7 +95,7 @@ class Layout:
                 for side in (product.operands, product.results)
             )
             pieces = product.blocks, _splits(inputs, outputs, dtype)
-            self.operands[product] = self._reserve(dtype, -(-inputs // pieces[1]), *pieces)
+            self.operands[product] = self._reserve(dtype, ceil_div(inputs, pieces[1]), *pieces)
             self.results[product] = self._reserve(program.dtype, outputs, *pieces)
             self.homes.update(self.results[product].places(product.results))
         for index in range(1, len(self.stages)):
@@ -119,9 +120,7 @@ class Layout:
         return weights + batch * sum(width * dtype.itemsize for dtype, width in self.widths.items())
 
     def _reserve(self, dtype: torch.dtype, size: int, blocks: int = 1, splits: int = 1) -> Matrix:
-        matrix = Matrix(
-            dtype, self.widths[dtype], blocks, splits, -(-size // ALIGNMENT) * ALIGNMENT
-        )
+        matrix = Matrix(dtype, self.widths[dtype], blocks, splits, round_up(size, ALIGNMENT))
         self.widths[dtype] += blocks * matrix.pitch
         return matrix
 

@@ -10,12 +10,12 @@ import torch
 
 from refluent.backends import device_for
 from refluent.backends.gpu.device import GpuDevice
+from refluent.recurrent.precision import tf32_products
 from refluent.recurrent.program import StepProgram
 from refluent.recurrent.schedules.stepwise import graphs
 from refluent.recurrent.schedules.stepwise.estimate import step_nanoseconds
 from refluent.recurrent.schedules.stepwise.kernels import build_kernels
 from refluent.recurrent.schedules.stepwise.layout import Layout
-from refluent.recurrent.schedules.stepwise.tf32 import tf32_products
 from refluent.recurrent.schedules.stepwise.workspace import LoadedKernel, Workspace, multiply
 
 
