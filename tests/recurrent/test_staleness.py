@@ -1,6 +1,8 @@
 """A cell is fused right or runs as the loop, whatever it does and however it changes."""
 
 import random
+import sys
+import threading
 import types
 
 import numpy as np
@@ -17,6 +19,8 @@ from refluent.recurrent.tracing.tracer import Tracer
 pytestmark = pytest.mark.usefixtures("interpreted")
 GAIN = 1.0
 SETTINGS = {"gain": 1.0}
+OPTIMIZER = torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr=1.0)
+PER_THREAD = threading.local()
 
 
 class Doing(Gated):
@@ -180,6 +184,18 @@ CHANGES = {
         lambda c, patch: patch.setitem(SETTINGS, "gain", 2),
     ),
     "by name": (lambda c, h: h * getattr(c, "gain"[::-1], 1), lambda c, _: setattr(c, "niag", 2)),
+    "attribute of a tensor": (
+        lambda c, h: h * getattr(c.total, "gain", 1),
+        lambda c, patch: setattr(c.total, "gain", 2),
+    ),
+    "optimiser": (
+        lambda c, h: h * OPTIMIZER.param_groups[0]["lr"],
+        lambda c, patch: patch.setitem(OPTIMIZER.param_groups[0], "lr", 2.0),
+    ),
+    "thread-local": (
+        lambda c, h: h * getattr(PER_THREAD, "gain", 1),
+        lambda c, patch: patch.setattr(PER_THREAD, "gain", 2, raising=False),
+    ),
     "list": (lambda c, h: h * (1 + len(c.seen)), lambda c, patch: c.seen.append(0)),
     "mode": (lambda c, h: h if c.training else -h, lambda c, patch: c.eval()),
     "function": (lambda c, h: h, lambda c, patch: setattr(c, "twist", lambda c, h: h.sin())),
@@ -190,6 +206,20 @@ CHANGES = {
     "pruning": (lambda c, h: h, lambda c, _: prune.l1_unstructured(c.from_state, "weight", 0.5)),
     "parametrisation": (lambda c, h: h, lambda c, _: parametrizations.weight_norm(c.from_state)),
 }
+
+
+def test_a_setting_that_the_cell_imports(monkeypatch):
+    def importing(cell, h):
+        from cell_settings import gain
+
+        return h * gain
+
+    settings = types.ModuleType("cell_settings")
+    monkeypatch.setitem(sys.modules, "cell_settings", settings)
+    layer = rf.Recurrence(Doing(importing), strict=True)
+    for gain in (1.0, 2.0):
+        settings.gain = gain
+        assert_is_the_loop(layer)
 
 
 def ones_at_first(cell, x, h):

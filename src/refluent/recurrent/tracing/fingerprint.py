@@ -100,6 +100,14 @@ class Fingerprint:
             self._parts += layout, tensor.dtype, tensor.device, tensor.requires_grad
         else:
             self._parts += type(tensor), tensor.dtype
+        if tensor.__dict__:
+            self._mentioned_attributes(tensor)
+
+    def _mentioned_attributes(self, value: Any) -> None:
+        """Those that the cell's code may read of a library's object, such as an optimiser."""
+        attributes = getattr(value, "__dict__", {})
+        if names := [name for name in attributes if name in self._names]:
+            self._table(attributes, names)
 
     def _module(self, module: nn.Module) -> None:
         if isinstance(module, torch.jit.ScriptModule):
@@ -167,8 +175,11 @@ class Fingerprint:
             case _ if _is_record(type(value)):
                 self._instance(value)
                 self._items(value, [getattr(value, name, None) for name in _slots(type(value))])
+            case type() | types.ModuleType():
+                self._parts.append(_Identity(value))
             case _:
                 self._parts.append(_Identity(value))
+                self._mentioned_attributes(value)
 
     def _class(self, own_class: type) -> None:
         self._parts.append(own_class)
@@ -195,6 +206,9 @@ class Fingerprint:
         if "-packages" in code.co_filename:
             # An installed package's other globals are its caches, loggers and registries.
             names = [name for name in names if isinstance(namespace[name], _SETTINGS)]
+        else:
+            for name in _imports_in(code, namespace.get("__package__") or ""):
+                self._visit(sys.modules.get(name))
         self._table(namespace, names)
 
 
@@ -256,8 +270,21 @@ def _names_in(code: types.CodeType) -> frozenset[str]:
     return frozenset(word for word in words if isinstance(word, str))
 
 
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    return (step for part in nested_code(code) for step in dis.get_instructions(part))
+
+
+@functools.lru_cache(maxsize=4096)
+def _imports_in(code: types.CodeType, package: str) -> list[str]:
+    """The user's modules that an `import` within `code` may mean, whether relative or not."""
+    names = {step.argval for step in _instructions(code) if step.opname == "IMPORT_NAME"}
+    parts = package.split(".")
+    parents = {".".join(parts[:depth]) for depth in range(len(parts) + 1)}
+    meant = {f"{parent}.{name}".strip(".") for parent in parents for name in names}
+    return sorted(filter(_is_own, meant))
+
+
 @functools.lru_cache(maxsize=4096)
 def _globals_in(code: types.CodeType) -> list[str]:
-    instructions = (step for part in nested_code(code) for step in dis.get_instructions(part))
-    names = {step.argval for step in instructions if step.opname.endswith("_GLOBAL")}
+    names = {step.argval for step in _instructions(code) if step.opname.endswith("_GLOBAL")}
     return sorted(filter(str.isidentifier, names))  # Tools such as pytest inject others.
