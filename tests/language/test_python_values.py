@@ -2,14 +2,13 @@
 
 import enum
 import math
-import subprocess
-import sys
 import types
 
 import numpy as np
 import pytest
 import torch
 from support.language import define
+from support.scripts import run_python
 
 from refluent import simt
 from refluent.compiler.errors import CompileError, RefluentError
@@ -76,8 +75,7 @@ def test_a_kernel_from_the_command_line():
         "def kernel():\n    print(1)\n"
         "print(translate(DeviceFunction(kernel), []).ops[0].name)"
     )
-    done = subprocess.run([sys.executable, "-c", script, "extra"], capture_output=True, text=True)
-    assert done.stdout == "print\n", done.stderr
+    assert run_python("-c", script, "extra").stdout == "print\n"
 
 
 def test_a_function_without_source_is_refused_at_first_use():

@@ -3,6 +3,7 @@
 import ast
 import math
 import random
+import sys
 import textwrap
 import warnings
 
@@ -115,7 +116,7 @@ def test_nesting_is_limited():
 def test_long_expressions():
     translated(kernel_of("x[0] = " + " + ".join(["x[1]"] * 600)))
     with pytest.raises(CompileError, match="nested too deeply"):
-        translated(kernel_of("x[0] = " + "-" * 600 + "s"))
+        translated(kernel_of("x[0] = " + "-" * (sys.getrecursionlimit() * 3 // 5) + "s"))
 
 
 def test_deep_loops_are_not_translated_exponentially_often():

@@ -19,6 +19,9 @@ from refluent.compiler.primitives import sign
 
 Operand = Any  # A term or a Python number.
 
+# From 2.14, `clamp`, `fmax` and `fmin` split a tie between tensors, and give none at a number.
+_SHARES_AT_BOUNDS = torch.__version__ >= "2.14"
+
 FORMULAS: dict[str, Callable[..., Term]] = {}
 
 
@@ -74,10 +77,10 @@ FORMULAS.update(
     hardsigmoid=lambda x: _hardtanh(x, -3, 3) / 6 + 0.5,
     hardswish=lambda x: x * (_hardtanh(x, -3, 3) / 6 + 0.5),
     hardshrink=lambda x, lambd=0.5: (x.apply("abs") <= lambd).select(0, x),
-    softshrink=lambda x, lambd=0.5: x - _clamp(x, -lambd, lambd),
+    softshrink=lambda x, lambd=0.5: x - _clip(x, -lambd, lambd),
     celu=lambda x, alpha=1.0: _elu(x, alpha, 1, 1 / alpha),
-    fmax=lambda x, y: ((x >= y) | y.ne(y)).select(x, y),
-    fmin=lambda x, y: ((x <= y) | y.ne(y)).select(x, y),
+    fmax=lambda x, y: _ignoring_nan(x >= y, x, y),
+    fmin=lambda x, y: _ignoring_nan(x <= y, x, y),
     clamp_min=lambda x, least: _clamp(x, least, None),
     clamp_max=lambda x, most: _clamp(x, None, most),
     maximum=lambda x, y: _extreme(x > y, x, y),
@@ -114,16 +117,32 @@ def _extreme(first_wins: Term, x: Term, y: Term) -> Term:
     return x.eq(y).select(x * 0.5 + y * 0.5, (first_wins | x.ne(x)).select(x, y))
 
 
+def _clip(x: Term, least: Operand, most: Operand) -> Term:
+    """The gradient passes at the bounds themselves."""
+    x = x if least is None else (x < least).select(least, x)
+    return x if most is None else (x > most).select(most, x)
+
+
 @_formula()
 def _clamp(x: Term, min: Operand = None, max: Operand = None) -> Term:
-    """The gradient passes at the bounds themselves."""
-    x = x if min is None else (x < min).select(min, x)
-    return x if max is None else (x > max).select(max, x)
+    if not _SHARES_AT_BOUNDS:
+        return _clip(x, min, max)
+    if not isinstance(min, Term) and not isinstance(max, Term):
+        x = x if min is None else (x <= min).select(min, x)
+        return x if max is None else (x >= max).select(max, x)
+    y = x if min is None else _extreme(x > min, x, min)
+    y = y if max is None else _extreme(y < max, y, max)
+    return y if min is None or max is None else min.eq(max).select(_clip(x, min, max), y)
+
+
+def _ignoring_nan(first_wins: Term, x: Term, y: Term) -> Term:
+    chosen = (first_wins | y.ne(y)).select(x, y)
+    return x.eq(y).select(x * 0.5 + y * 0.5, chosen) if _SHARES_AT_BOUNDS else chosen
 
 
 @_formula()
 def _hardtanh(x: Term, min_val: float = -1, max_val: float = 1) -> Term:
-    """Unlike `clamp`'s, the gradient stops at the bounds."""
+    """The gradient stops at the bounds."""
     return (x <= min_val).select(min_val, (x >= max_val).select(max_val, x))
 
 
@@ -142,7 +161,7 @@ def _softplus(x: Term, beta: float = 1, threshold: float = 20) -> Term:
 
 @_formula()
 def _logit(x: Term, eps: float | None = None) -> Term:
-    x = x if eps is None else _clamp(x, eps, 1 - eps)
+    x = x if eps is None else _clip(x, eps, 1 - eps)
     return (x / (1 - x)).apply("log")
 
 
