@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from refluent.compiler.analysis.flow import producer
+from refluent.compiler.analysis.flow import producer, uses
 from refluent.compiler.dtypes import I64
 from refluent.compiler.ir import (
     BLOCK,
@@ -105,6 +105,8 @@ def in_waves(function: Function) -> tuple[Function, tuple[Value, ...]]:
 def with_shared_size(function: Function) -> tuple[Function, Value]:
     """Passes the user's dynamic shared size as a parameter, since a launch asks for more."""
     size = Value(I64)
+    if SHARED_BYTES not in uses(function.body):
+        return function, size
     bounds = function.bounds | {size: function.bounds[SHARED_BYTES]}
     rewritten = Rewriter({SHARED_BYTES: size}).run(function)
     return replace(rewritten, params=(*function.params, size), bounds=bounds), size

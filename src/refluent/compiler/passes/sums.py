@@ -69,6 +69,8 @@ def spread(function: Function, arrays: Collection[Array]) -> tuple[Function, dic
 
     The new array's shape is two new parameters: how many copies, a power of two, and their pitch.
     """
+    if not arrays:
+        return function, {}
     copies = {x: replace(x, shape=(Value(I64), Value(I64))) for x in arrays}
     params, bounds = [copies.get(x, x) for x in function.params], dict(function.bounds)
     for array in copies.values():
