@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -52,9 +53,13 @@ class Layout:
 
         self.offsets: dict[Vector, int] = {}
         end = 0
+        replaced = self._replaced_in_place()
         for vector in dict.fromkeys(self._kept_vectors()):
-            self.offsets[vector] = end
-            end += round_up(vector.width + self.overrun, lanes)
+            if vector in replaced:
+                self.offsets[vector] = self.offsets[replaced[vector]]
+            else:
+                self.offsets[vector] = end
+                end += round_up(vector.width + self.overrun, lanes)
         self.row_pitch = self._spread(end)
 
         self.panels: list[Panel] = []
@@ -78,6 +83,25 @@ class Layout:
         used = [vector for sweep in sweeps for vector in sweep.inputs]
         used += [state.next for state in self.program.states]
         yield from (vector for vector in used if vector not in self.sources)
+
+    def _replaced_in_place(self) -> dict[Vector, Vector]:
+        """The states' next values that can go straight to the place of the value before."""
+        handed_on = Counter(state.next for state in self.program.states)
+        unused_from_here = {state.value for state in self.program.states} - set(handed_on)
+        free_when_made: dict[Vector, set[Vector]] = {}
+        for stage in reversed(self.stages):
+            # A product writes while it reads, whereas a sweep loads its lanes before it stores.
+            unused_from_here = unused_from_here.difference(*(x.operands for x in stage.products))
+            for product in stage.products:
+                free_when_made.update(dict.fromkeys(product.results, unused_from_here))
+            for sweep in reversed(stage.sweeps):
+                free_when_made.update(dict.fromkeys(sweep.results, unused_from_here))
+                unused_from_here = unused_from_here.difference(sweep.inputs)
+        return {
+            state.next: state.value
+            for state in self.program.states
+            if handed_on[state.next] == 1 and state.value in free_when_made.get(state.next, ())
+        }
 
     def _cut_block(self, stage: int, product: Product, block: int) -> None:
         deepest = _COLUMN_BYTES // (4 * self.lanes)

@@ -11,7 +11,7 @@ import torch
 from refluent.backends.cpu.vector_printer import print_vector_function
 from refluent.compiler import ir
 from refluent.compiler.passes import lower_scalar
-from refluent.recurrent.program import Map, Reduce, Segment, State, Vector, Write
+from refluent.recurrent.program import Map, Reduce, Segment, Sequence, State, Vector, Write
 from refluent.recurrent.schedules.cpu.layout import Layout
 from refluent.recurrent.schedules.stages import Stage, Sweep
 
@@ -76,7 +76,7 @@ class _Printer:
                 yield from self.copy_in(vector, self.layout.sources[vector])
 
     def sweep(self, sweep: Sweep) -> Iterator[str]:
-        body = [self.define(vector) for vector in sweep.inputs]
+        body = [*self.prefetch(sweep), *map(self.define, sweep.inputs)]
         for operation in sweep.operations:
             match operation:
                 case Map(results, operands, function):
@@ -104,11 +104,24 @@ class _Printer:
         ]
         return self.loop(sweep.width, body, before, after)
 
+    def prefetch(self, sweep: Sweep) -> Iterator[str]:
+        """Asks for what the sweep touches at the next step, which arrives during the products."""
+        sources = self.layout.sources
+        segments = [sources[x] for x in sweep.inputs if x in sources and x.width == sweep.width]
+        segments += [x.target for x in sweep.operations if isinstance(x, Write)]
+        for segment in segments:
+            if isinstance(self.program.tensors[segment.tensor], Sequence):
+                step = (
+                    f"{'-' if self.program.reverse else '+'} tensors[{segment.tensor}].strides[0]"
+                )
+                yield f"__builtin_prefetch({self.features(segment)[1]} + at {step}, 0, 2);"
+
     def hand_on(self, states: Iterable[State]) -> Iterator[str]:
         """Every state of a width is loaded before any is stored, since they may swap."""
         by_width = defaultdict(list)
         for state in states:
-            by_width[state.value.width].append(state)
+            if self.layout.offsets.get(state.next) != self.layout.offsets[state.value]:
+                by_width[state.value.width].append(state)
         for width, alike in by_width.items():
             loads = [self.define(vector) for vector in dict.fromkeys(x.next for x in alike)]
             yield from self.loop(width, loads + [self.keep(x.value, _name(x.next)) for x in alike])
