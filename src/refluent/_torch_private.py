@@ -45,6 +45,12 @@ def constant_when_compiled(function: Any) -> Any:
     return function
 
 
+@constant_when_compiled
+def exporting() -> bool:
+    """`torch.compiler.is_exporting`, which in torch 2.11 is true wherever Dynamo traces it."""
+    return torch.compiler.is_exporting()
+
+
 def never_compiled(function: Any) -> Any:
     """Keeps Dynamo out of a function that runs eagerly within `torch.compile`, at no cost."""
     frames = torch._C._dynamo.eval_frame

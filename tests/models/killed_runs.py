@@ -53,7 +53,10 @@ def attempt(number, folder, rng):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    noisy_run()  # The first optimiser imports much of PyTorch.
+    # The run to compare with is made here, because rounding depends on the number of threads.
+    undisturbed = noisy_run()
+    rf.train(**undisturbed)
+    rf.save(Path(sys.argv[1], "undisturbed"), undisturbed["model"])
     rng = random.Random(0)
     for number in range(60):
         ending = attempt(number, Path(sys.argv[1]), rng)

@@ -129,5 +129,5 @@ def test_shorter_data_is_refused(checkpoint):
 def test_a_run_killed_at_random_moments_ends_with_the_same_weights(tmp_path):
     endings = run_python(Path(__file__).with_name("killed_runs.py"), tmp_path).stdout.split()
     assert endings[-1] == "0" and endings.count("-9") >= 3
-    assert_same(rf.load(tmp_path / "final"), dict(finish(noisy_run())[1]))
+    assert_same(rf.load(tmp_path / "final"), rf.load(tmp_path / "undisturbed"))
     assert [path.name for path in tmp_path.glob("*checkpoint*")] == ["checkpoint"]

@@ -17,6 +17,7 @@ from refluent.backends.cpu import CpuDevice
 from refluent.backends.gpu.lanes import map_to_hardware
 from refluent.compiler.c_printer import KERNEL_NAME, print_kernel
 from refluent.compiler.errors import ToolchainError
+from refluent.compiler.ir import Space
 from refluent.simt.executable import Executable
 
 ONE_IN = {"gfx942": 1, "gfx90a": 20, "gfx1100": 20, "sm_90": 10}
@@ -67,6 +68,12 @@ class Batch:
                 assert_launcher_fits(kernel, self.target, metadata[f"k{number}"])
 
 
+def fits_a_gpu(kernel):
+    """One test of the CPU back end has more local memory than AMD allows a thread."""
+    arrays = [array for array in kernel.arrays() if array.space is Space.LOCAL]
+    return sum(array.shape[0].value * array.dtype.itemsize for array in arrays) < 2**17
+
+
 class Collector:
     """Notes kernels during a test. They are compiled after it, so that it does not notice."""
 
@@ -94,7 +101,7 @@ class Collector:
         kernels = [Executable(f, gpu, **options).lowered.kernel for f, options in self.executables]
         kernels += self.others
         self.executables, self.others = [], []
-        for number, kernel in enumerate(kernels):
+        for number, kernel in enumerate(filter(fits_a_gpu, kernels)):
             lot = zlib.crc32(f"{test} {number}".encode())
             for batch in self.batches:
                 if lot % ONE_IN[batch.target.name] == 0:

@@ -51,7 +51,7 @@ class _Planned:
 
 def run(cell: Cell, sequences: Sequences, options: Options, layer: Any = None) -> tuple[Any, Any]:
     """Runs `layer`'s cell, or a `StockCell`, in code that Dynamo traces."""
-    if options.schedule == "loop" or torch.compiler.is_exporting():
+    if options.schedule == "loop" or private.exporting():
         return run_loop(cell, sequences)
     batch = sequences.inputs[0].shape[1]
     state, structure = nests.flatten(sequences.state)

@@ -29,7 +29,7 @@ def _take_apart(nest: Any, tensors: list[Tensor]) -> Structure:
         keys, children = None, nest
     elif isinstance(nest, dict):
         keys, children = tuple(nest), nest.values()
-    elif hasattr(type(nest), "__dataclass_fields__"):
+    elif nest is not None and hasattr(nest, "__dataclass_fields__") and not isinstance(nest, type):
         keys = tuple([field.name for field in dataclasses.fields(nest)])
         children = [getattr(nest, key) for key in keys]
     else:

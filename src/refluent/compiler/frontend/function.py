@@ -105,7 +105,8 @@ def _source_lines(function: FunctionType) -> list[str]:
         return inspect.findsource(function)[0]
     except (OSError, IndexError):
         lines = linecache.getlines(file, function.__globals__)
-    if not lines and file == "<string>" and sys.argv[:1] == ["-c"]:
+    in_main = function.__globals__.get("__name__") == "__main__"
+    if not lines and in_main and file == "<string>" and sys.argv[:1] == ["-c"]:
         return sys.orig_argv[-len(sys.argv)].splitlines(keepends=True)
     return lines
 

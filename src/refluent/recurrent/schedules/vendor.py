@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+from refluent import _torch_private as private
 from refluent.recurrent import modes, nests
 from refluent.recurrent.fused import gradients_of, needs_plain_backward
 from refluent.recurrent.sequences import Sequences, where_rows
@@ -26,7 +27,7 @@ _LAYERS: dict[str, Any] = {
 
 
 def is_exporting() -> bool:
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return private.exporting() or torch.jit.is_tracing()
 
 
 def missing_feature(layer: nn.RNNBase, sequences: Sequences) -> str | None:
