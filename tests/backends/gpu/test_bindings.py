@@ -129,8 +129,6 @@ def function_attributes(prefix):
     names = {
         "threads": "MAX_THREADS_PER_BLOCK",
         "static_shared_bytes": "SHARED_SIZE_BYTES",
-        "local_bytes": "LOCAL_SIZE_BYTES",
-        "registers": "NUM_REGS",
     }
     return {f"{prefix}_FUNC_ATTRIBUTE_{names[k]}": n for k, n in shared.FUNCTION_ATTRIBUTES.items()}
 

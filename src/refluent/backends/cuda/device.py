@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ctypes import byref, c_int, c_void_p
+from struct import calcsize
 from typing import Any
 
 from refluent.backends.base import Compiled, Dim3, Launch
@@ -55,8 +56,6 @@ class SourceKernel:
         self._device = device
         self._layout = layout
         self._function = device.load_function(compiled, name)
-        self.registers = device.function_attribute(self._function, "registers")
-        self.local_bytes = device.function_attribute(self._function, "local_bytes")
         device.allow_shared_bytes(self._function, device.limits.shared_bytes)
         if device.has_clusters:
             device.set_function_attribute(self._function, FUNCTION_ALLOW_LARGE_CLUSTERS, 1)
@@ -65,11 +64,17 @@ class SourceKernel:
         """Launches with `cluster` blocks to a cluster along x, or with all blocks resident."""
         attributes = _attributes(cluster, cooperative)
         launch_configured = self._device.driver.functions["launch_configured"]
+        layout = self._layout
+        offsets = [calcsize(layout[: k + 1]) - calcsize(code) for k, code in enumerate(layout)]
 
         def send(function: c_void_p, *arguments: Any) -> int:
             grid, block, (shared, stream, _, extra) = arguments[:3], arguments[3:6], arguments[6:]
             config = LaunchConfig(grid, block, shared, stream, attributes, len(attributes))
-            return launch_configured(byref(config), function, None, extra)
+            if not cooperative:
+                return launch_configured(byref(config), function, None, extra)
+            # A cooperative launch must pass its arguments one by one, or a graph refuses it.
+            addresses = (c_void_p * len(offsets))(*(extra[1] + offset for offset in offsets))
+            return launch_configured(byref(config), function, addresses, None)
 
         return make_launch(self._device, self._layout, lambda *_: self._function, send=send)
 

@@ -32,7 +32,7 @@ ARGUMENTS: Mapping[str, list[Any]] = {
 STREAM_NON_BLOCKING = 1
 CAPTURE_RELAXED = 2
 LAUNCH_BUFFER, LAUNCH_BUFFER_SIZE = 1, 2
-FUNCTION_ATTRIBUTES = {"threads": 0, "static_shared_bytes": 1, "local_bytes": 3, "registers": 4}
+FUNCTION_ATTRIBUTES = {"threads": 0, "static_shared_bytes": 1}
 
 
 class Driver(Library, ABC):
