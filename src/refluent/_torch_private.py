@@ -182,9 +182,13 @@ def is_implicit(tensor: torch.Tensor) -> bool:
 
 def map_batched_gradients(function: Callable[..., Any], tensors: list[Any]) -> list[torch.Tensor]:
     """Calls `function` on each sample of what `is_grads_batched` made, and batches its results."""
-    level = torch._C._vmapmode_increment_nesting() - 1
-    torch._C._vmapmode_decrement_nesting()
     batched = next(x for x in tensors if is_batched_gradient(x))
+    # PyTorch's own count of the level is not kept on the threads that run a GPU's backward pass.
+    levels = (
+        k for k in range(64) if not is_batched_gradient(torch._remove_batch_dim(batched, k, 1, 0))
+    )
+    if (level := next(levels, None)) is None:
+        raise NotImplementedError("Batched gradients cannot be nested. Use torch.func.vmap.")
     count = len(torch._remove_batch_dim(batched, level, 1, 0))
     samples = zip(*(torch._remove_batch_dim(x, level, count, 0) for x in tensors), strict=True)
     results = zip(*(function(sample) for sample in samples), strict=True)

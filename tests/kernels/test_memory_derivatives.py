@@ -206,3 +206,14 @@ def test_a_shape_with_more_blocks_along_one_axis_than_a_gpu_takes(device):
     y = writing(kernel.forall(x.shape))(x)
     expected = x * x[:, :1]
     torch.testing.assert_close(*((z, torch.autograd.grad(z.sum(), x)) for z in (y, expected)))
+
+
+def test_a_debug_launch_keeps_a_tensors_strides(device):
+    @simt.jit(debug=True)
+    def kernel(x, y):
+        i, j = simt.grid(2)
+        y[i, j] = 2 * x[i, j]
+
+    x, buffer = torch.rand(6, 5, device=device)[::2, 1:], torch.zeros(4, 7, device=device)
+    kernel.forall(x.shape)(x, buffer.T[1::2])
+    assert torch.equal(buffer.T[1::2], 2 * x) and not buffer.T[::2].any()

@@ -11,6 +11,7 @@ from refluent.compiler.interpreter import interpret
 from refluent.compiler.ir import Array, Function
 from refluent.simt.executable import Scalars, Tensors
 from refluent.simt.geometry import Geometry
+from refluent.simt.signature import extent
 
 
 def run_interpreted(
@@ -19,10 +20,16 @@ def run_interpreted(
     """Tensors on a GPU are copied to the host and back."""
     if not math.prod(geometry.grid):
         return
-    host = {array: tensor.detach().cpu() for array, tensor in tensors.items()}
+    host = {array: _on_host(tensor.detach()) for array, tensor in tensors.items()}
     bits = {x: t.view(torch.uint16) if t.dtype is torch.bfloat16 else t for x, t in host.items()}
     arguments = [bits[x].numpy() if isinstance(x, Array) else scalars[x] for x in kernel.params]
     interpret(kernel, geometry.grid, geometry.block, geometry.shared_bytes, arguments, debug=True)
     for array in {op.array for op in kernel.body.walk() if op.name in WRITES}:
         if array in tensors and tensors[array].device.type != "cpu":
             tensors[array].data.copy_(host[array])
+
+
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """With the strides that the kernel was given, which `cpu()` alone would not keep."""
+    memory = tensor.as_strided((extent(tensor.shape, tensor.stride()),), (1,)).cpu()
+    return memory.as_strided(tensor.shape, tensor.stride())
