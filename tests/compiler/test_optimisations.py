@@ -7,9 +7,9 @@ import torch
 
 from refluent import simt
 from refluent.compiler.builder import Builder
-from refluent.compiler.dtypes import F32, I64
+from refluent.compiler.dtypes import F32, I32, I64
 from refluent.compiler.ir import Array, Const, Function, Value
-from refluent.compiler.passes.lowering import cooperate
+from refluent.compiler.passes.lowering import cooperate, lower
 from refluent.compiler.verify import InvalidIR, verify
 from refluent.simt.geometry import Request
 
@@ -103,3 +103,12 @@ def test_the_verifier_rejects(write, message):
     write(b, x)
     with pytest.raises(InvalidIR, match=message):
         verify(Function("f", (x,), b.block))
+
+
+def test_a_loop_with_a_small_limit_counts_in_32_bits():
+    def limited(x, y):
+        for k in range(min(int(x[0]), 33)):
+            y[0] += 3 * k
+
+    lowered = lower(compiled(limited, 1, 1, 1, 1)[0], is_gpu=True).kernel
+    assert {op.operands[0].type for op in lowered.body.walk() if op.name == "loop"} == {I32}

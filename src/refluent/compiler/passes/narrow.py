@@ -37,7 +37,11 @@ class _Narrowing(Rewriter):
         self.modest: set[tuple[Op, Value]] = set()  # And those within `_SIZES`.
         self.saturated: dict[Value, tuple[Value, int]] = {}  # With how far it has drifted since.
         ranges = Ranges(function.bounds)
+        # A 64-bit counter that the body narrows is slow, and has given wrong sums on CUDA 13.0.
+        self.short_loops: set[Op] = set()
         for op in ranges.walk(function.body):
+            if op.name == "loop" and ranges.interval(op.operands[0])[1] <= I32.limits[1]:
+                self.short_loops.add(op)
             for value in (*op.operands, *op.results):
                 if value.type is I64 and within(interval := ranges.interval(value), I32.limits):
                     self.fitting.add((op, value))
@@ -58,10 +62,13 @@ class _Narrowing(Rewriter):
         if op.name == "if":
             return self.rewrite_if(op)
         operands = self.all_new(op.operands)
-        if op.name == "loop" and (op, op.operands[0]) in self.fitting:
+        if op in self.short_loops:
+            count = operands[0]
+            if (op, op.operands[0]) not in self.fitting:
+                count = self.apply("max", count, 0)
             return self.like_loop(
                 op,
-                (self.short(operands[0]), *operands[1:]),
+                (self.short(count), *operands[1:]),
                 lambda k, *carried: self.inline(op.blocks[0], self.cast(k, I64), *carried),
             )
         if op.name == "check" and op.result in self.fits:
