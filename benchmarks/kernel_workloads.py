@@ -17,6 +17,7 @@ from refluent import simt
 
 TILE = 16
 DTW_LENGTH = 128
+DTW_WIDTH = DTW_LENGTH + 1  # Numba takes a name in a shape, but no arithmetic.
 DTW_SOFTNESS = 0.1
 FAR = 1e9
 
@@ -148,7 +149,7 @@ def tiled_product(a, b, y):
 
 def soft_dtw(cost, y):
     """A block sweeps one matrix by antidiagonals, and keeps the last three in shared memory."""
-    recent = simt.shared.array((3, DTW_LENGTH + 1), np.float32)
+    recent = simt.shared.array((3, DTW_WIDTH), np.float32)
     pair, i = simt.blockIdx.x, simt.threadIdx.x
     for slot in range(3):
         recent[slot, i + 1] = FAR
