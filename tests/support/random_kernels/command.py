@@ -2,6 +2,7 @@
 
 import argparse
 import faulthandler
+import gc
 import os
 import sys
 import tempfile
@@ -20,10 +21,16 @@ _SEEDS_PER_PROCESS = 400  # Compiled code is never unloaded.
 _PATIENCE = 1800  # Seconds for one seed.
 
 
-def outcome(options, seed):
-    """A word for how it went, and what there is to say about it."""
+def start_worker():
     torch.set_num_threads(1)
     faulthandler.enable()
+    # Searching torch's objects for garbage would take a tenth of the time.
+    gc.freeze()
+    gc.set_threshold(200_000)
+
+
+def outcome(options, seed):
+    """A word for how it went, and what there is to say about it."""
     faulthandler.dump_traceback_later(_PATIENCE, exit=True)
     program, run = generate(seed), partial(check, device=options.device, seed=seed)
     try:
@@ -51,7 +58,9 @@ def main():
         Counter(),
         time.time(),
     )
-    pool = ProcessPoolExecutor(options.workers, max_tasks_per_child=_SEEDS_PER_PROCESS)
+    pool = ProcessPoolExecutor(
+        options.workers, initializer=start_worker, max_tasks_per_child=_SEEDS_PER_PROCESS
+    )
     with tempfile.TemporaryDirectory() as os.environ["REFLUENT_CACHE_DIR"], pool:
         for seed, (word, detail) in zip(
             seeds, pool.map(partial(outcome, options), seeds), strict=True
