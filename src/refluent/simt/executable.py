@@ -11,6 +11,7 @@ import torch
 
 from refluent import _torch_private
 from refluent.backends.base import Device, Launch, Target
+from refluent.backends.remembering import remembered
 from refluent.compiler.analysis.flow import uses
 from refluent.compiler.derivatives.forward import LOCKS
 from refluent.compiler.derivatives.tape import TapeLayout, is_tape
@@ -58,7 +59,7 @@ class Executable:
         if target.is_gpu:
             added_to = only_added_to(function)
             function, self.copies = spread(function, [x for x in sums if x in added_to])
-        self.lowered = lower(function, is_gpu=target.is_gpu)
+        self.lowered = remembered(lower, function, is_gpu=target.is_gpu)
         self._params: list[tuple[Any, bool]] = [
             (x, isinstance(x, Array)) for x in self.lowered.params
         ]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from refluent.backends.base import Target
+from refluent.backends.remembering import remembered
 from refluent.compiler import frontend
 from refluent.compiler.analysis.memory import WRITES
 from refluent.compiler.derivatives import Derived, Family, Kind
@@ -84,13 +85,13 @@ class Variant:
 
     @cached_property
     def function(self) -> Function:
-        return remove_dead_code(contract(optimise(self.as_written)))
+        return remembered(_optimised, self.as_written)
 
     def family(self, active: tuple[Array, ...]) -> Family | DerivativeError:
         """The derivatives in these arrays, or the refusal to raise once one is needed."""
         if active not in self._families:
             try:
-                family = Family(self.function, active, self.translation.writes)
+                family = remembered(_with_gradient, self.function, active, self.translation.writes)
                 self._families.setdefault(active, family)
             except DerivativeError as refusal:
                 self._families[active] = refusal
@@ -111,3 +112,14 @@ class Variant:
             made = Executable(function, target, sums=sums, any_grid=any_grid)
             self._executables.setdefault(key, made)
         return self._executables[key]
+
+
+def _optimised(function: Function) -> Function:
+    return remove_dead_code(contract(optimise(function)))
+
+
+def _with_gradient(kernel: Function, active: Sequence[Array], changed: Collection[Array]) -> Family:
+    """A family that has worked out what autograd asks of it first."""
+    family = Family(kernel, active, changed)
+    _ = family.needed_inputs
+    return family
