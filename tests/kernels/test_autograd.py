@@ -224,3 +224,15 @@ def test_a_buffer_kept_from_the_last_training_step_asks_to_be_detached():
     advance.forall(4)(u, rate, new)
     with pytest.raises(RuntimeError, match=r"(?s)second time.*advance.*detach"):
         new.sum().backward()
+
+
+def test_an_input_overwritten_between_the_first_derivative_and_the_second(device):
+    u, rate = doubles(4).to(device), doubles().to(device).requires_grad_()
+
+    def slope(f):
+        return torch.autograd.grad(f(u, rate).square().sum(), rate, create_graph=True)[0]
+
+    expected, first = torch.autograd.grad(slope(advanced), rate), slope(step)
+    with torch.no_grad():
+        advance.forall(4)(torch.ones_like(u), rate, u)
+    torch.testing.assert_close(torch.autograd.grad(first, rate), expected)

@@ -198,3 +198,43 @@ def test_a_loop_that_ends_by_a_vote(device):
         return x
 
     check_derivatives(writing(kernel[1, 50]), reference, doubles(50), device=device)
+
+
+def test_a_fence_before_a_barrier_is_no_signal(device):
+    @simt.jit
+    def mirror(x, work, y):
+        t = simt.threadIdx.x
+        work[t] = x[t] * x[t]
+        simt.threadfence()
+        simt.syncthreads()
+        y[t] = work[3 - t] * x[t]
+
+    run = writing(lambda x, y: mirror[1, 4](x, torch.empty_like(x), y))
+    check_derivatives(run, lambda x: x.square().flip(0) * x, doubles(4), device=device)
+
+
+def test_a_cell_beside_another_threads_is_no_race(device):
+    @simt.jit
+    def pairs(x, y):
+        i = simt.grid(1)
+        y[i, 0] = x[i] * x[i]
+        y[i, 1] = y[i, 0] * x[i]
+        if i >= x.size - 1:
+            y[i + 1, 0] = y[i, 0] * 2
+
+    def reference(x):
+        last = torch.stack([2 * x[-1] ** 2, 0 * x[-1]])
+        return [torch.stack([x**2, x**3], 1), last]
+
+    check_derivatives(writing(pairs.forall(4), (5, 2)), reference, doubles(4), device=device)
+
+
+def test_a_maximum_and_a_sum_in_rows_of_one_array(device):
+    @simt.jit
+    def statistics(x, y):
+        largest, total = y[0], y[1]
+        simt.atomic.max(largest, 0, x[simt.grid(1)])
+        simt.atomic.add(total, 0, x[simt.grid(1)] ** 2)
+
+    run, x = writing(statistics.forall(5), (2, 1)), doubles(5, low=0.1)
+    check_derivatives(run, lambda x: [x.max(), x.square().sum()], x, device=device)

@@ -76,6 +76,18 @@ def test_results_that_depend_on_the_order_of_threads(kernel, mode):
     assert torch.equal(y.value, torch.ones(9))
 
 
+def test_a_race_along_a_diagonal():
+    @simt.jit
+    def diagonal(x, y):
+        i = simt.grid(1)
+        if 0 < i < x.shape[0]:
+            y[i, i] = x[i, i] + y[i - 1, i - 1]
+
+    x, y = (simt.Duplicated(torch.ones(4, 4), torch.ones(4, 4)) for _ in range(2))
+    with pytest.raises(DerivativeError, match="diagonal"):
+        diagonal.vjp.forall(4)(x, y)
+
+
 def test_a_partial_overlap_runs_but_has_no_derivative(device):
     @simt.jit
     def chain(x, y):

@@ -22,7 +22,8 @@ from refluent.backends import cache
 from refluent.compiler import ir
 from refluent.compiler.errors import GENERATED
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 # What a result may mention although its arguments do not.
 _UNIQUE = ir.THREAD, ir.BLOCK, ir.BLOCK_SIZE, ir.GRID_SIZE, ir.SHARED_BYTES, GENERATED

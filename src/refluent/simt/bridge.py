@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ import torch
 from refluent import _torch_private
 from refluent.compiler.errors import LaunchError
 from refluent.compiler.ir import Array
+from refluent.simt import readers
 from refluent.simt.call import Call
 from refluent.simt.differentiation import Differentiation
 from refluent.simt.executable import Tensors
@@ -20,7 +20,7 @@ from refluent.simt.plan import Plan
 def launch_plain(call: Call, tensors: Tensors) -> None:
     """When nothing is being differentiated."""
     written = [tensors[array] for _, array in call.plan.written]
-    prepare_to_overwrite(written)
+    readers.prepare_to_overwrite(written)
     call.run(tensors)
 
 
@@ -32,8 +32,9 @@ def launch_in_place(launch: Differentiation, tensors: Tensors) -> None:
     saved = {}
     for array in launch.needed_inputs:
         tensor = tensors[array]
-        saved[array] = tensor.clone() if tensor.untyped_storage() in storages else tensor
-    prepare_to_overwrite(written)
+        may_change = tensor.untyped_storage() in storages or readers.is_borrowed(tensor)
+        saved[array] = tensor.clone() if may_change else tensor
+    readers.prepare_to_overwrite(written)
     read = [array for array in launch.active if array not in plan.outputs]
     # PyTorch differentiates an in-place operation on a view rightly only if that comes first.
     ordered = [_writable(tensors[array]) for array in plan.outputs]
@@ -59,9 +60,9 @@ def launch_through_copies(launch: Differentiation, tensors: Tensors) -> None:
 
 
 def copy_back(targets: list[torch.Tensor], results: list[torch.Tensor]) -> None:
-    _snapshot_readers([_torch_private.unwrapped(target) for target in targets])
+    readers.snapshot([_torch_private.unwrapped(target) for target in targets])
     for target, result in zip(targets, results, strict=True):
-        _writable(target).copy_(result)
+        _writable(target).copy_(result.to(target.dtype))  # copy_ would not convert a tangent.
 
 
 def can_work_in_place(plan: Plan, tensors: Tensors) -> bool:
@@ -80,7 +81,9 @@ def require_writable(plan: Plan, tensors: Tensors) -> None:
                 f"Kernel {plan.translation.function.name} writes `{array.name}`, which is "
                 f"{reason}. Autograd cannot follow an in-place change to it.",
                 plan.translation.writes[array],
-                "Pass a clone, or a view made by indexing, or launch under torch.no_grad().",
+                "An output needs no requires_grad, and a part of one is made by indexing. To "
+                "update a parameter, launch under torch.no_grad(); to differentiate in it, pass a "
+                "clone.",
             )
 
 
@@ -106,8 +109,7 @@ class _InPlace(torch.autograd.Function):
         ctx.mark_dirty(*written)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved, *notes.values())
-        for slot, tensor in enumerate(saved):
-            _register_reader(tensor, ctx, slot)
+        readers.register(ctx, saved)
         return written
 
     @staticmethod
@@ -134,29 +136,3 @@ def _explain_lost_inputs(launch: Differentiation) -> str:
 
 
 _apply_in_place = _torch_private.plain_apply(_InPlace)
-
-# A launch saves its inputs without copying them, and leaves a note on their storage. A later launch
-# that is about to overwrite that storage first gives each such reader a copy. If anything else
-# overwrites it, PyTorch's version check raises.
-
-_READERS = "_refluent_readers"
-
-
-def _register_reader(tensor: torch.Tensor, node: Any, slot: int) -> None:
-    readers = vars(tensor.untyped_storage()).setdefault(_READERS, [])
-    if len(readers) >= 8 and len(readers).bit_count() == 1:
-        readers[:] = [reader for reader in readers if reader[0]() is not None]
-    readers.append((weakref.ref(node), slot))
-
-
-def _snapshot_readers(written: list[torch.Tensor]) -> None:
-    for tensor in written:
-        for reader, slot in vars(tensor.untyped_storage()).pop(_READERS, ()):
-            if (node := reader()) is not None:
-                _torch_private.replace_saved_by_copy(node, slot)
-
-
-def prepare_to_overwrite(written: list[torch.Tensor]) -> None:
-    """Also tells PyTorch, so that its own operations notice if they saved one of these."""
-    _snapshot_readers(written)
-    torch.autograd.graph.increment_version(written)

@@ -9,12 +9,12 @@ import torch
 
 from refluent.compiler.errors import LaunchError
 from refluent.compiler.ir import Array
-from refluent.simt import bridge
+from refluent.simt import readers
 from refluent.simt.call import Call
 from refluent.simt.differentiation import Differentiation
 from refluent.simt.executable import Tensors
 from refluent.simt.geometry import Request
-from refluent.simt.launching import refuse_overlap
+from refluent.simt.launching import refuse_overlap, round_sums_back, with_sums_widened
 from refluent.simt.overlap import repeats_elements, same_view, share_elements
 from refluent.simt.planner import Planner
 
@@ -78,6 +78,12 @@ def _run(
     values, by_place = split(leaves)
     plan = planner.plan(request, values)
     refuse_overlap(plan)
+    if plan.translation.half_sums:
+        widened = with_sums_widened(plan, values)
+        pairs = [Duplicated(x, by_place[k]) if k in by_place else x for k, x in enumerate(widened)]
+        done = _run(planner, request, pairs)
+        round_sums_back(plan, values, widened)
+        return done
     for twin, place in plan.same:
         if twin in by_place and not same_view(
             by_place.setdefault(place, by_place[twin]), by_place[twin]
@@ -93,7 +99,7 @@ def _run(
         x: tensors[x].clone() if x in plan.translation.writes else tensors[x]
         for x in launch.needed_inputs
     }
-    bridge.prepare_to_overwrite([*written, *shadows.values()])
+    readers.prepare_to_overwrite([*written, *shadows.values()])
     return launch, inputs, launch.record(tensors), shadows
 
 

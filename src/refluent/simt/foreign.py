@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from refluent.compiler.errors import LaunchError
+from refluent.simt import readers
 from refluent.simt.explicit import Duplicated, split
 from refluent.simt.geometry import Request
 from refluent.simt.planner import Planner
@@ -29,6 +30,10 @@ def as_tensor(array: Any) -> torch.Tensor:
     """A tensor on the same memory. Only a NumPy array that runs backwards has to be copied."""
     if isinstance(wrapped := getattr(array, "tensor", array), torch.Tensor):
         return wrapped
+    return readers.borrowed(_converted(array))
+
+
+def _converted(array: Any) -> torch.Tensor:
     try:
         if isinstance(array, np.ndarray):
             with warnings.catch_warnings(action="ignore"):  # `adopted` guards read-only ones.

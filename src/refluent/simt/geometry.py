@@ -164,9 +164,12 @@ def _sizes(given: Any, what: str, most: int = 3) -> tuple[int, ...]:
         sizes = ()
     if not 1 <= len(sizes) <= most or not 0 <= min(sizes) <= max(sizes) < HUGE // MOST_THREADS:
         shape = f", or up to {most} of them" if most > 1 else ""
+        is_tensor = callable(given) or getattr(given, "ndim", 0) > 0
         raise LaunchError(
             f"The {what} must be an integer that is not negative{shape}, not {given!r}.",
-            remedy="To round a quotient up, write (n + threads - 1) // threads.",
+            remedy="Give a size, as in kernel.forall(x.numel())(x, y), or a shape."
+            if is_tensor
+            else "To round a quotient up, write (n + threads - 1) // threads.",
         )
     return sizes
 

@@ -30,6 +30,14 @@ class DeviceArray:
     def dtype(self) -> np.dtype:
         return self.tensor.new_empty(0, device="cpu").numpy().dtype
 
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return tuple(stride * self.tensor.element_size() for stride in self.tensor.stride())
+
+    @property
+    def T(self) -> DeviceArray:
+        return DeviceArray(self.tensor.permute(tuple(reversed(range(self.ndim)))))
+
     def copy_to_host(self, ary: np.ndarray | None = None, stream: Any = 0) -> np.ndarray:
         """A new NumPy array, or `ary` filled. Raises an error that an earlier launch met."""
         synchronize()
@@ -56,7 +64,7 @@ class DeviceArray:
         return part if part.ndim else part.copy_to_host()[()]
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self.tensor[index] = torch.as_tensor(as_tensor(value) if is_foreign(value) else value)
+        self.tensor[index] = _as_tensor(value)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.copy_to_host(), dtype)
@@ -106,7 +114,7 @@ def as_cuda_array(array: Any, sync: bool = True) -> torch.Tensor:
 
 def to_device(obj: Any, stream: Any = 0, copy: bool = True, to: Any = None) -> DeviceArray:
     """A copy on the GPU, or on the CPU if there is none."""
-    source = as_tensor(obj if isinstance(obj, torch.Tensor) or is_foreign(obj) else np.asarray(obj))
+    source = _as_tensor(obj)
     if to is None:
         to = DeviceArray(torch.empty_like(source, device=_device()))
     if copy:
@@ -114,15 +122,26 @@ def to_device(obj: Any, stream: Any = 0, copy: bool = True, to: Any = None) -> D
     return to
 
 
-def device_array(shape: Any, dtype: Any = np.float64, stream: Any = 0) -> DeviceArray:
+def device_array(
+    shape: Any, dtype: Any = np.float64, *, order: str = "C", stream: Any = 0
+) -> DeviceArray:
     """An array that is not yet filled, on the GPU, or on the CPU if there is none."""
-    if (element := as_dtype(dtype)) is None:
+    is_builtin = dtype is float or dtype is int or dtype is bool
+    if (element := as_dtype(np.dtype(dtype) if is_builtin else dtype)) is None:
         raise LaunchError(f"An array cannot hold {dtype!r}.", remedy="Use a dtype like np.float32.")
-    return DeviceArray(torch.empty(shape, dtype=TORCH_DTYPES[element], device=_device()))
+    sizes = np.atleast_1d(shape).tolist()
+    axes = list(range(len(sizes)))[:: -1 if order == "F" else 1]
+    memory = torch.empty_permuted(sizes, axes, dtype=TORCH_DTYPES[element], device=_device())
+    return DeviceArray(memory)
 
 
 def device_array_like(ary: Any, stream: Any = 0) -> DeviceArray:
     return to_device(ary, copy=False)
+
+
+def _as_tensor(obj: Any) -> torch.Tensor:
+    """Python's numbers go through NumPy, because PyTorch would round them to float32."""
+    return as_tensor(obj if isinstance(obj, torch.Tensor) or is_foreign(obj) else np.asarray(obj))
 
 
 def _device() -> str:

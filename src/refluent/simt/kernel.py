@@ -10,7 +10,7 @@ from typing import Any, overload
 import torch
 
 from refluent import _torch_private
-from refluent.compiler.errors import LaunchError
+from refluent.compiler.errors import DerivativeError, LaunchError
 from refluent.compiler.frontend import DeviceFunction
 from refluent.simt import explicit, foreign, inspection, signature, tracing
 from refluent.simt.geometry import Request
@@ -55,6 +55,15 @@ class Launchable:
         """
         return self._launch(count, tpb, sharedmem, True, stream)
 
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        name = self._kernel.py_func.__name__
+        written = name if self is self._kernel else f"{name}.{self._run.__name__}"
+        raise LaunchError(
+            f"From Python, {written} must be launched, with a number of threads.",
+            remedy=f"Write {written}.forall(n)(...) or {written}[blocks, threads](...). "
+            f"{name}.py_func is the plain function.",
+        )
+
     def _launch(self, *configuration: Any) -> Launch:
         remember = not configuration[-1] and not torch.compiler.is_compiling()
         try:
@@ -88,7 +97,19 @@ class Launch:
             return self._eagerly(leaves)
         if self.run is launch and not _torch_private.transforming():
             return tracing.launch(kernel.number, self.request, leaves)
-        return torch.compiler.disable(self._eagerly)(leaves)
+        return torch.compiler.disable(self._outside_the_graph)(leaves)
+
+    def _outside_the_graph(self, leaves: list[Any]) -> None:
+        """`torch.compile` breaks its graph here. Any other tracer would leave the launch out."""
+        if _torch_private.tracing():
+            raise DerivativeError(
+                "A trace, such as make_fx's or torch.func.linearize's, cannot record kernel "
+                f"{self.kernel.py_func.__name__} under torch.func, in forward mode, or as vjp or "
+                "jvp.",
+                self.kernel.position,
+                "Use torch.autograd.grad in a trace, and torch.func.jvp in place of linearize.",
+            )
+        return self._eagerly(leaves)
 
     @_torch_private.never_compiled
     def _eagerly(self, leaves: list[Any]) -> None:
@@ -110,14 +131,6 @@ class Kernel(DeviceFunction, Launchable):
         self.number = tracing.register(self.planner)
         self.vjp = Launchable(self, explicit.vjp)
         self.jvp = Launchable(self, explicit.jvp)
-
-    def __call__(self, *arguments: Any, **named: Any) -> Any:
-        name = self.py_func.__name__
-        raise LaunchError(
-            f"{name} can be called only from a kernel. From Python it must be launched.",
-            remedy=f"Write {name}.forall(n)(...) or {name}[blocks, threads](...). "
-            f"{name}.py_func is the plain function.",
-        )
 
     def __repr__(self) -> str:
         return f"<kernel {self.py_func.__qualname__}>"
@@ -143,7 +156,8 @@ class Kernel(DeviceFunction, Launchable):
 
     def leaves(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> list[Any]:
         """The arguments in the parameters' order, with defaults filled in and tuples flattened."""
-        if named or len(arguments) != self.py_func.__code__.co_argcount:
+        code = self.py_func.__code__
+        if named or len(arguments) != code.co_argcount or code.co_kwonlyargcount:
             parameters = inspect.signature(self.py_func)
             try:
                 bound = parameters.bind(*arguments, **named)
@@ -151,7 +165,7 @@ class Kernel(DeviceFunction, Launchable):
                 reason = f"Kernel {self.py_func.__name__}{parameters} was called wrongly: {error}."
                 raise LaunchError(reason, self.position) from None
             bound.apply_defaults()
-            arguments = tuple(bound.arguments.values())
+            arguments = (*bound.args, *bound.kwargs.values())
         return (
             list(arguments)
             if _PLAIN.issuperset(map(type, arguments))

@@ -78,8 +78,7 @@ def _launch_summing_in_float32(
     """Atomics on a half-precision tensor work on a float32 copy, which is rounded once."""
     widened = with_sums_widened(plan, leaves)
     launch(planner, request, widened)
-    places = [place for place, _ in plan.written if widened[place] is not leaves[place]]
-    bridge.copy_back([leaves[place] for place in places], [widened[place] for place in places])
+    round_sums_back(plan, leaves, widened)
 
 
 def with_sums_widened(plan: Plan, leaves: Sequence[Any]) -> list[Any]:
@@ -90,3 +89,8 @@ def with_sums_widened(plan: Plan, leaves: Sequence[Any]) -> list[Any]:
     for twin, place in plan.same:
         widened[twin] = widened[place]
     return widened
+
+
+def round_sums_back(plan: Plan, leaves: Sequence[Any], widened: Sequence[Any]) -> None:
+    places = [place for place, _ in plan.written if widened[place] is not leaves[place]]
+    bridge.copy_back([leaves[place] for place in places], [widened[place] for place in places])

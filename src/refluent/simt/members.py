@@ -13,6 +13,7 @@ import torch
 
 from refluent import _torch_private
 from refluent.compiler.ir import Array
+from refluent.simt import readers
 from refluent.simt.differentiation import Differentiation
 from refluent.simt.executable import Tensors
 
@@ -107,6 +108,8 @@ class _Member(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*form.flat())
         ctx.save_for_forward(*form.flat())
+        if not (_torch_private.transforming() or _torch_private.saving_through_hooks()):
+            readers.register(ctx, form.inputs.values())
 
     @staticmethod
     def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:

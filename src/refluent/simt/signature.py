@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,12 @@ from refluent.simt.geometry import HUGE, MODEST
 
 TORCH_DTYPES = {dtype: getattr(torch, dtype.value) for dtype in DType}
 _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+
+_ACCEPTED = "Pass tensors, arrays, 64-bit numbers, tuples of these, None, dtypes or functions."
+_REMEDIES = {
+    "list": "Make it a tensor with torch.tensor(it), or if it is short or holds tensors, a tuple.",
+    "Duplicated": "Shadows are for kernel.vjp[blocks, threads](...) and kernel.jvp.",
+}
 
 
 class ArrayKind(NamedTuple):
@@ -62,12 +69,14 @@ Kind = ArrayKind | SameAs | NumberKind | StaticKind | TupleKind
 
 
 def leaves(arguments: Sequence[Any]) -> list[Any]:
-    """The arguments, with each tuple replaced by its `TupleKind` and its elements."""
+    """The arguments, with each tuple or complex number replaced by a `TupleKind` and its parts."""
     found = []
     for argument in arguments:
         if isinstance(argument, tuple):
             cls = type(argument) if hasattr(argument, "_fields") else tuple
             found += [TupleKind(cls, len(argument)), *leaves(argument)]
+        elif isinstance(argument, complex | np.complexfloating):
+            found += [TupleKind(frontend.Complex, 2), float(argument.real), float(argument.imag)]
         else:
             found.append(argument)
     return found
@@ -93,13 +102,13 @@ def kind_of(leaf: Any, name: str, dense: bool) -> Kind:
         return StaticKind(leaf)
     raise LaunchError(
         f"Argument `{name}` is {_describe(leaf)}, which a kernel cannot take.",
-        remedy="Pass tensors, arrays, 64-bit numbers, tuples of these, None, dtypes or functions.",
+        remedy=_REMEDIES.get(type(leaf).__name__, _ACCEPTED),
     )
 
 
 def is_static(leaf: Any) -> bool:
     function = callable(leaf) and not isinstance(leaf, torch.nn.Module)
-    constant = leaf is None or isinstance(leaf, str | torch.dtype | np.dtype)
+    constant = leaf is None or isinstance(leaf, str | torch.dtype | np.dtype | Enum)
     return constant or (function and isinstance(leaf, Hashable))
 
 
@@ -111,7 +120,7 @@ def _array_kind(tensor: torch.Tensor, name: str, dense: bool) -> ArrayKind:
     if tensor.dtype not in _DTYPES or tensor.layout != torch.strided or tensor.is_nested:
         raise LaunchError(
             f"Argument `{name}` is a {tensor.layout} tensor of {tensor.dtype}, but a kernel takes "
-            "only strided tensors of floats, integers or booleans.",
+            "only strided tensors of floats of 16 bits or more, integers or booleans.",
             remedy="Use to_dense() on a sparse tensor, and torch.view_as_real() on a complex one.",
         )
     if tensor.is_neg() or _torch_private.is_wrapper_subclass(tensor):

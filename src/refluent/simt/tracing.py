@@ -35,7 +35,8 @@ class _Site(NamedTuple):
     ranks: tuple[int, int]  # Of the blocks and the threads.
     forall: bool
     leaves: tuple[tuple[str, Any], ...]  # "tensor", "int", "float", "tuple" or "constant".
-    written: tuple[int, ...] = ()  # These three count the tensors only.
+    written: tuple[int, ...] = ()  # These four count the tensors only.
+    loaded: tuple[int, ...] = ()
     twins: tuple[tuple[int, int], ...] = ()
     active: tuple[int, ...] = ()
 
@@ -118,12 +119,15 @@ def _describe(
         translation = site.planner.translation(site.planner.kinds(leaves, dense=True), leaves)
     arrays = translation.parameters.arrays
     written = tuple(k for k, place in enumerate(places) if arrays[place] in translation.writes)
-    return _number(site._replace(written=written)), written
+    loaded = tuple(k for k, place in enumerate(places) if arrays[place] in translation.loaded)
+    return _number(site._replace(written=written, loaded=loaded)), written
 
 
 def _launch(number: int, tensors: Tensors, *numbers: Any) -> Tensors:
     """Runs when the graph is made, while it still shows which tensors share memory."""
     site, storage_of = _sites[number], _torch_private.storage_identity
+    if _torch_private.transforming():
+        raise _not_in_a_graph(site, "has no forward mode, and does not work with torch.func")
     twins: dict[int, int] = {}
     for k in site.written:
         for other, tensor in enumerate(tensors):
@@ -140,10 +144,29 @@ def _launch(number: int, tensors: Tensors, *numbers: Any) -> Tensors:
     wanted = [k for k, x in enumerate(tensors) if x.requires_grad and k not in twins]
     active = tuple(wanted) if torch.is_grad_enabled() else ()
     site = site._replace(twins=tuple(twins.items()), active=active)
-    # The results are about to be copied over the written tensors, which the gradient may need.
-    overwritten = {*site.written, *twins, *twins.values()} if site.active else ()
-    tensors = [x.clone() if k in overwritten else x for k, x in enumerate(tensors)]
+    if site.active:
+        tensors = [_preserved(site, k, x) for k, x in enumerate(tensors)]
     return torch.ops.refluent.run(_number(site), tensors, *numbers)[:-1]
+
+
+def _preserved(site: _Site, k: int, tensor: torch.Tensor) -> torch.Tensor:
+    """What to save of a tensor that this launch, or a later one, may overwrite.
+
+    Inductor drops a `clone`, even that of a graph's input which the graph goes on to overwrite. So
+    one is used only where that cannot matter or autograd would notice, and then it costs nothing.
+    """
+    if k in site.written or any(k in pair for pair in site.twins):
+        return torch.ops.refluent.copy(tensor) if k in site.loaded or site.twins else tensor.clone()
+    return tensor if _torch_private.root(tensor).is_leaf else tensor.clone()
+
+
+def _not_in_a_graph(site: _Site, limit: str) -> DerivativeError:
+    source = site.planner.source
+    return DerivativeError(
+        f"In a compiled or traced graph, kernel {source.py_func.__name__} {limit}.",
+        source.position,
+        "Take this derivative of the function that was traced.",
+    )
 
 
 def _layout(x: torch.Tensor) -> Any:
@@ -184,6 +207,8 @@ def _run(number: int, tensors: Tensors, *numbers: Any) -> Tensors:
     A graph cannot hold the notes themselves, because their sizes can depend on the data.
     """
     site, token = _sites[number], tensors[0].new_empty(1, dtype=torch.uint8)
+    if _torch_private.transforming():  # PyTorch would drop the tangents without a word.
+        raise _not_in_a_graph(site, "has no forward mode")
     launch, arrays, given = _prepare(site, tensors, *numbers)
     if site.active:
         vars(token.untyped_storage())[_NOTES] = launch.record(given)
@@ -225,11 +250,14 @@ def _fake_gradient(number: int, tensors: Tensors, *_: Any) -> Tensors:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
     ctx.number, tensors, *ctx.numbers = inputs
+    ctx.wanted = {k for k, x in enumerate(tensors) if x.requires_grad}
     ctx.save_for_backward(*tensors, output[-1])
 
 
 def _backward(ctx: Any, incoming: list[torch.Tensor | None]) -> tuple[Any, ...]:
     site, (*tensors, token) = _sites[ctx.number], ctx.saved_tensors
+    if ctx.wanted.difference(site.active, dict(site.twins)):
+        raise _not_in_a_graph(site, "has gradients only for what required one in the trace")
     pairs = zip(site.written, incoming, strict=False)
     cotangents = [torch.zeros_like(tensors[k]) if x is None else x for k, x in pairs]
     found = torch.ops.refluent.gradient(ctx.number, tensors, *ctx.numbers, token, cotangents)
@@ -239,14 +267,29 @@ def _backward(ctx: Any, incoming: list[torch.Tensor | None]) -> tuple[Any, ...]:
     return None, [gradients.get(k) for k in range(len(tensors))], *nothing
 
 
+def _save_site(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
+    ctx.number = inputs[0]
+
+
+def _second_backward(ctx: Any, incoming: list[torch.Tensor | None]) -> tuple[Any, ...]:
+    raise _not_in_a_graph(_sites[ctx.number], "has no second derivative")
+
+
 _ARGUMENTS = "int site, Tensor[] tensors, SymInt[] shape, SymInt[] ints, float[] floats"
 _library = torch.library.Library("refluent", "FRAGMENT")
 _library.define(f"launch({_ARGUMENTS}) -> Tensor[]")
 _library.define(f"run({_ARGUMENTS}) -> Tensor[]")
 _library.define(f"gradient({_ARGUMENTS}, Tensor token, Tensor[] cotangents) -> Tensor[]")
+_library.define("copy(Tensor tensor) -> Tensor")
+_library.impl("copy", torch.clone, "CompositeExplicitAutograd")
 _library.impl("launch", _launch, "CompositeImplicitAutograd")
 _library.impl("run", _run, "CompositeExplicitAutograd")
 _library.impl("gradient", _gradient, "CompositeExplicitAutograd")
+torch.library.register_fake("refluent::copy", torch.empty_like, lib=_library)
+torch.library.register_autograd("refluent::copy", lambda ctx, x: x, lib=_library)
 torch.library.register_fake("refluent::run", _fake_run, lib=_library)
 torch.library.register_fake("refluent::gradient", _fake_gradient, lib=_library)
 torch.library.register_autograd("refluent::run", _backward, setup_context=_save, lib=_library)
+torch.library.register_autograd(
+    "refluent::gradient", _second_backward, setup_context=_save_site, lib=_library
+)

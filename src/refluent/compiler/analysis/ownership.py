@@ -89,9 +89,13 @@ class Ownership:
     def same_element(self, a: Op, b: Op) -> bool:
         return self._indices[a] == self._indices[b]
 
+    def never_meet(self, a: Op, b: Op) -> bool:
+        """Whether along some axis each has a constant index of its own."""
+        pairs = zip(self._indices[a], self._indices[b], strict=True)
+        return any(isinstance(x, Const) and isinstance(y, Const) and x != y for x, y in pairs)
+
     def _apart(self, a: Op, b: Op) -> bool:
-        pairs = list(zip(self._indices[a], self._indices[b], strict=True))
-        if any(isinstance(x, Const) and isinstance(y, Const) and x != y for x, y in pairs):
+        if self.never_meet(a, b):
             return True
         # The two sides of one `if` exclude each other, unless a loop brings a thread back to it.
         sides = self._sides[b]

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 
 from refluent.compiler.analysis.flow import producer
 from refluent.compiler.analysis.ranges import Linear, Ranges, combine
+from refluent.compiler.analysis.uniformity import AXES, variations
 from refluent.compiler.ir import COLLECTIVES, THREAD, Block, Function, Op, Space, Value
 
 
 def neighbour_reads(function: Function) -> Iterator[Op]:
-    """Loads of `a[i ± 1]` where a run of threads `i` stores `a[i]` with no barrier between."""
+    """Loads of what the next or the previous thread stores, with no barrier between."""
     ranges, sides = Ranges(function.bounds), dict(_plainly_reached(function.body))
+    variation = variations(function)
     seen: dict[tuple[object, ...], list[tuple[Op, int, int]]] = {}
     epoch = 0
     for op in ranges.walk(function.body):
@@ -19,24 +21,35 @@ def neighbour_reads(function: Function) -> Iterator[Op]:
         if op not in sides or op.array.space not in (Space.GLOBAL, Space.SHARED):
             continue
         forms = [ranges.form(_unchecked(index)) for index in op.indices]
-        for axis, form in enumerate(forms):
-            low, high = ranges.interval(op.indices[axis])
-            if low == high or not any(form.get(thread) == 1 for thread in THREAD):
+        other = "load" if op.name == "store" else "store"
+        for thread, axis in zip(THREAD, AXES, strict=True):
+            index = next((k for k, form in enumerate(forms) if form.get(thread) == 1), None)
+            # Only if no other term changes along this axis is the neighbour's element known.
+            varies = any(variation[x] & axis for form in forms for x in form if x is not thread)
+            if index is None or varies or _has_moving_start(ranges, thread, forms[index]):
+                continue
+            low, high = ranges.interval(op.indices[index])
+            if low == high:
                 continue
             for step in (-1, 1):
-                other = "load" if op.name == "store" else "store"
-                beside = _key(forms, axis, step)
+                beside = _key(forms, thread, step)
                 for partner, first, last in seen.get((epoch, other, op.array, beside), ()):
                     together = all(sides[op].get(x, k) == k for x, k in sides[partner].items())
                     if together and first <= high and low <= last:
                         yield partner if other == "load" else op
-            place = (epoch, op.name, op.array, _key(forms, axis, 0))
+            place = (epoch, op.name, op.array, _key(forms, thread, 0))
             seen.setdefault(place, []).append((op, low, high))
 
 
-def _key(forms: list[Linear], axis: int, step: int) -> tuple[object, ...]:
-    shifted = [combine(form, {None: step * (k == axis)}) for k, form in enumerate(forms)]
+def _key(forms: list[Linear], thread: Value, step: int) -> tuple[object, ...]:
+    """The indices in the thread that is `step` further along."""
+    shifted = [combine(form, {None: step * form.get(thread, 0)}) for form in forms]
     return tuple(frozenset(form.items()) for form in shifted)
+
+
+def _has_moving_start(ranges: Ranges, thread: Value, index: Linear) -> bool:
+    """After a guard such as `i >= n - 1`, there may be only one thread left."""
+    return any(fact[thread] > 0 and fact.keys() - {None, *index} for fact in ranges.facts(thread))
 
 
 def _unchecked(index: Value) -> Value:

@@ -95,6 +95,10 @@ class Ranges:
     def not_negative(self, value: Value) -> bool:
         return self.interval(value)[0] >= 0 or self._holds(self.form(value), depth=2)
 
+    def facts(self, value: Value) -> list[Linear]:
+        """Sums that involve `value`, and are known not to be negative."""
+        return self._facts.get(value, [])
+
     def truth(self, condition: Value) -> bool | None:
         """The value of a condition that an enclosing branch has tested."""
         return self._truths.get(condition)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from itertools import product
 
 from refluent.compiler.analysis.flow import nested, reachable, uses
@@ -12,7 +12,7 @@ from refluent.compiler.analysis.ownership import Ownership
 from refluent.compiler.derivatives.activity import Activity
 from refluent.compiler.derivatives.rules import SELECTING
 from refluent.compiler.errors import DerivativeError
-from refluent.compiler.ir import BLOCK_COLLECTIVES, Array, Block, Const, Function, Op, Space
+from refluent.compiler.ir import BLOCK_COLLECTIVES, Array, Block, Function, Op, Space
 
 _SPLIT = (
     "Put a barrier between the write and the read, or split the kernel into two launches. To sum "
@@ -36,7 +36,7 @@ def order_dependent(function: Function) -> list[Op]:
         return []
     accesses = _by_array(ops)
     ownership = Ownership(function)
-    after_signal = _loads_told_by(function.body, signals)
+    after_signal = _loads_told_by(function.body, signals, changing)
     for op in ops:
         if op.name == "load" and storage(op.array) in changing:
             exposed = op in after_signal or storage(op.array) in contested
@@ -45,28 +45,38 @@ def order_dependent(function: Function) -> list[Op]:
     return list(dict.fromkeys(found))
 
 
-def _loads_told_by(body: Block, signals: set[Op]) -> set[Op]:
+def _loads_told_by(body: Block, signals: set[Op], changing: set[Hashable]) -> set[Op]:
     """The loads that may rely on a signal to know that another thread has written.
 
     They follow a fence or a wait for the signal, or the signal decides whether and where they read.
     A load that would happen just the same without it needs a barrier, or else it is a race.
     """
-    affected = reachable(signals, influences(body))
+    edges = influences(body)
+    affected = reachable(signals, edges)
     waits = {op for op in signals if op.name == "fence"}
+    # Blocks can signal to each other only by a value that one writes and another acts on.
+    heard = reachable([op for op in body.walk() if _reads(op, changing)], edges)
+    across_blocks = any(op.blocks and op in heard for op in body.walk()) or waits != signals
     for op, loops in nested(body):
         if op in signals:
             waits.update(loop for loop in loops if loop in affected)
-    decided = {op for op in _loads_after(body, signals, [False, False]) if op in affected}
-    return decided.union(_loads_after(body, waits, [False, False]))
+    decided = {op for op in _loads_after(body, signals, [False, False], True) if op in affected}
+    return decided.union(_loads_after(body, waits, [False, False], across_blocks))
 
 
-def _loads_after(block: Block, signals: set[Op], signalled: list[bool]) -> Iterator[Op]:
-    """Loads that a signal can come before: for shared memory, with no barrier since.
+def _reads(op: Op, changing: set[Hashable]) -> bool:
+    return op.name == "load" and op.array.space is Space.GLOBAL and storage(op.array) in changing
+
+
+def _loads_after(
+    block: Block, signals: set[Op], signalled: list[bool], across_blocks: bool
+) -> Iterator[Op]:
+    """Loads that a signal can come before, with no barrier since unless it can cross blocks.
 
     `signalled` holds whether there has been one at all, and whether since the last barrier.
     """
     for op in block.ops:
-        if op.name == "load" and signalled[op.array.space is Space.SHARED]:
+        if op.name == "load" and signalled[op.array.space is Space.SHARED or not across_blocks]:
             yield op
         if op.name in BLOCK_COLLECTIVES:
             signalled[1] = False
@@ -76,7 +86,7 @@ def _loads_after(block: Block, signals: set[Op], signalled: list[bool]) -> Itera
         before = list(signalled)
         for inner in op.blocks:
             state = list(before)
-            yield from _loads_after(inner, signals, state)
+            yield from _loads_after(inner, signals, state, across_blocks)
             signalled[:] = (a or b for a, b in zip(signalled, state, strict=True))
 
 
@@ -97,11 +107,12 @@ def refuse_unsound(function: Function, activity: Activity, unordered: Iterable[O
     ops = list(function.body.walk())
     for array, accesses in _by_array(ops).items():
         if array in activity:
-            _refuse_atomics(function.name, [op for op in accesses if op.name == "atomic"])
+            _refuse_atomics(function, [op for op in accesses if op.name == "atomic"])
     _refuse_bitcasts(function.name, [op for op in ops if op.name == "bitcast"], activity)
 
 
-def _refuse_atomics(kernel: str, atomics: list[Op]) -> None:
+def _refuse_atomics(function: Function, atomics: list[Op]) -> None:
+    kernel = function.name
     for op in atomics:
         if op.attr == "cas":
             raise DerivativeError(
@@ -111,9 +122,12 @@ def _refuse_atomics(kernel: str, atomics: list[Op]) -> None:
                 "Use simt.atomic.add, max or min, which have derivatives.",
             )
     adds = [op for op in atomics if op.attr == "add"]
-    for choice, add in product((op for op in atomics if op.attr in SELECTING), adds):
-        pairs = zip(choice.indices, add.indices, strict=True)
-        if not any(isinstance(a, Const) and isinstance(b, Const) and a != b for a, b in pairs):
+    choices = [op for op in atomics if op.attr in SELECTING]
+    if not adds or not choices:
+        return
+    ownership = Ownership(function)
+    for choice, add in product(choices, adds):
+        if not ownership.never_meet(choice, add):
             raise DerivativeError(
                 f"Cannot differentiate kernel {kernel}: atomic.{choice.attr} and atomic.add may "
                 f"both change one element of `{add.array.name}`, which hides the operand that won.",

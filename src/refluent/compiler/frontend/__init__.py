@@ -7,8 +7,17 @@ across control flow. What an expression stands for is one of the `items`: `numbe
 
 from refluent.compiler.frontend.bindings import Bindings
 from refluent.compiler.frontend.function import DeviceFunction
-from refluent.compiler.frontend.items import Static
+from refluent.compiler.frontend.items import Complex, Static
 from refluent.compiler.frontend.objects import as_dtype
 from refluent.compiler.frontend.translation import Argument, Weak, translate
 
-__all__ = ["Argument", "Bindings", "DeviceFunction", "Static", "Weak", "as_dtype", "translate"]
+__all__ = [
+    "Argument",
+    "Bindings",
+    "Complex",
+    "DeviceFunction",
+    "Static",
+    "Weak",
+    "as_dtype",
+    "translate",
+]

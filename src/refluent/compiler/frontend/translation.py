@@ -38,9 +38,9 @@ def translate(
 ) -> Block:
     """The body of the kernel `function`, or a `CompileError`.
 
-    The Python values that it reads are recorded in `bindings`. With `debug`, reading a variable
-    that has not been assigned is a fault. The result holds dead code, and the count of a loop that
-    does not run may be negative.
+    Keyword-only `arguments` come last. The Python values that it reads are recorded in `bindings`.
+    With `debug`, reading a variable that has not been assigned is a fault. The result holds dead
+    code, and the count of a loop that does not run may be negative.
     """
     has_doubles = any(array.dtype is F64 for array in _arrays(arguments))
     e = Emitter(F64 if has_doubles else F32, boundscheck, debug, bindings or Bindings())
@@ -48,7 +48,10 @@ def translate(
     try:
         frame = Frame(e, function, function.definition)
         frame.locate(function.definition)
-        frame.execute(frame.match_arguments([_item(e, x) for x in arguments], {}))
+        items, parameters = [_item(e, x) for x in arguments], function.signature.parameters
+        keywords = [name for name, x in parameters.items() if x.kind is x.KEYWORD_ONLY]
+        named = {name: items.pop() for name in reversed(keywords)}
+        frame.execute(frame.match_arguments(items, named))
     except RecursionError:
         raise too_deep(e.position) from None
     reconcile(e.block, e.twins)
