@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import sys
 import weakref
 from collections.abc import Callable
@@ -141,6 +142,18 @@ WrappedHook = torch.nn.modules.module._WrappedHook
 """A `load_state_dict` hook, which holds a weak reference to its module."""
 
 
+own_parameters = operator.attrgetter("_parameters")
+"""A module's table of parameters, which is much quicker to read than its attributes."""
+
+own_buffers = operator.attrgetter("_buffers")
+
+jit_trace = torch._C._get_tracing_state
+"""The trace that `torch.jit` is recording, or None."""
+
+vendor_library_enabled = torch._C._get_cudnn_enabled
+"""`torch.backends.cudnn.enabled`, without the Python around it."""
+
+
 class AnyRankBatchNorm(torch.nn.modules.batchnorm._BatchNorm):
     """What PyTorch's utilities know as batch normalisation, less its check of the rank."""
 
@@ -203,6 +216,9 @@ def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
 # Recurrent cells: tracing ATen operations, and what modules keep to themselves.
 
 CAST = torch.ops.aten._to_copy.default
+
+ARGUMENTS_ARE_VALID = torch._is_all_true
+"""What `torch.distributions` asks of a mask, to raise an error if the answer is no."""
 
 MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"}
 """The attributes that every module has for PyTorch's own use."""

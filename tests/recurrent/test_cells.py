@@ -8,6 +8,7 @@ from support.random_cells import RandomCell
 from support.recurrences import Interpreted, check_cell, interpret_programs
 
 import refluent as rf
+from refluent.recurrent import cache
 from refluent.recurrent.schedules.stepwise import STEPWISE
 
 ON_GPUS = ["cluster", "grid", "stepwise"]
@@ -35,6 +36,28 @@ def check_on(target, cell, dtype, inputs=6, **options):
 @pytest.mark.parametrize("name", CELLS)
 def test_published_cell(name, target):
     check_on(target, CELLS[name](6, 20), torch.float32)
+
+
+@pytest.fixture
+def inlined(monkeypatch):
+    monkeypatch.setattr(cache, "keeps_weights_busy", lambda batch, weight_bytes: True)
+
+
+@pytest.mark.parametrize("name", CELLS)
+def test_input_products_inside_the_loop(name, inlined, interpreted):
+    masks = {"lengths": LENGTHS, "resets": torch.rand(6, 5) < 0.3}
+    cell, xs = CELLS[name](6, 8).double(), torch.randn(6, 5, 6, dtype=torch.float64)
+    check_cell(cell, xs)
+    check_cell(cell, xs, reverse=True, **masks)
+
+
+@pytest.mark.parametrize("seed", range(44, 54))
+def test_random_cell_with_input_products_inside_the_loop(seed, inlined, interpreted):
+    check_cell(RandomCell(seed, 3, 4).double(), torch.randn(6, 5, 3, dtype=torch.float64))
+
+
+def test_a_large_batch_on_the_cpu():
+    check_cell(CELLS["LSTMCell"](6, 20), torch.randn(3, 8 * torch.get_num_threads(), 6))
 
 
 @pytest.mark.parametrize("name", ["GRUCell", "LayerNormLSTM"])

@@ -26,6 +26,22 @@ def with_negatives_replaced(x):
     return x
 
 
+def with_rows_replaced(x):
+    x = x.clone()
+    x[x[:, 0] < 0] = 0.25
+    return x
+
+
+def straight_through(x):
+    soft = x.softmax(1)
+    return F.one_hot(x.argmax(1), 6) - soft.detach() + soft
+
+
+def attending(x):
+    tokens = x.view(-1, 3, 2)
+    return ((tokens @ tokens.mT).softmax(-1) @ tokens.sin()).flatten(1)
+
+
 def without_gradient(x):
     with torch.no_grad():
         scale = x.abs().sum(1, keepdim=True) + 1
@@ -56,6 +72,8 @@ ELEMENTWISE = {
     "logit": lambda x: torch.logit(x * 0.3, 0.01),
     "ignoring NaN": lambda x: torch.fmax(x, x * x) + 2 * torch.fmin(x, x * x),
     "masked assignment": with_negatives_replaced,
+    "nan_to_num": lambda x: x.masked_fill(x > 1, torch.inf).nan_to_num(posinf=2),
+    "floor division": lambda x: x * (x.detach() // 0.75),
 }
 ALONG_FEATURES = {
     "sum": lambda x: x - x.sum(1)[:, None],
@@ -74,6 +92,17 @@ ALONG_FEATURES = {
     "interleaved": lambda x: torch.stack([x[:, 1::2], x[:, ::2].sin()], -1).flatten(1),
     "dot": lambda x: x * torch.bmm(x[:, None], x.sin()[:, :, None])[:, 0],
     "outer": lambda x: (x[:, :2, None] * x[:, None, 3:]).flatten(1),
+    "attention": attending,
+    "scaled attention": lambda x: F.scaled_dot_product_attention(*[x.view(-1, 3, 2)] * 3).flatten(
+        1
+    ),
+    "cosine": lambda x: x * F.cosine_similarity(x, x.relu())[:, None],
+    "instance norm": lambda x: F.instance_norm(x.view(-1, 2, 3)).flatten(1),
+    "one-hot": straight_through,
+    "indices": lambda x: x * x.argmin(1, True) + x.sin() * x.max(1, True).indices,
+    "any and all": lambda x: x * (x > 1).any(1, True) + (x > -1).all(1, True) * x.sin(),
+    "count": lambda x: x / ((x > 0).sum(1, True).to(x.dtype) + 1),
+    "rows by a mask": with_rows_replaced,
     "in place": written_in_parts,
     "no_grad": without_gradient,
     "data": lambda x: x * x.data,
@@ -200,6 +229,20 @@ SAMPLERS = {
 }
 
 
+def test_samples_of_distributions_have_their_frequencies():
+    odds = torch.tensor([1.0, 0.0, 3.0])
+
+    def cell(x, h):
+        chosen = torch.distributions.Categorical(odds + 0 * h[:, :1]).sample()
+        return torch.cat([F.one_hot(chosen, 3).float(), torch.normal(x + 0 * h[:, :1], 3)], 1)
+
+    xs, state = torch.full((50, 100, 1), 2.0), torch.zeros(100, 4)
+    ys = rf.Recurrence(cell, strict=True)(xs, state)[0].flatten(0, 1)
+    torch.testing.assert_close(ys[:, :3].mean(0), odds / 4, atol=0.03, rtol=0)
+    assert not ys[:, 1].any()
+    assert [x.item() for x in torch.std_mean(ys[:, 3])] == pytest.approx([3, 2], abs=0.2)
+
+
 @pytest.mark.parametrize("name", SAMPLERS)
 def test_sampling_is_fresh_at_each_step_and_the_same_in_backward(name):
     sampler, mean, variance = SAMPLERS[name]
@@ -251,3 +294,11 @@ def test_variational_dropout_in_an_attribute():
         inputs = [cell.mask, cell.square]
         actual = values_and_gradients(rf.Recurrence(cell, strict=True)(xs), inputs)
         assert_all_close(actual, values_and_gradients(by_definition(cell, xs), inputs), 1e-9)
+
+
+def test_a_mask_in_an_attribute_beside_a_buffer_with_as_many_rows():
+    cell = Products(3, 6).double()
+    cell.form = lambda cell, h: (h * cell.mask) @ cell.fixed
+    cell.mask, cell.fixed = torch.rand(2, 6, 6, dtype=torch.float64).unbind()
+    xs = torch.randn(3, 6, 3, dtype=torch.float64)
+    torch.testing.assert_close(rf.Recurrence(cell, strict=True)(xs), by_definition(cell, xs))

@@ -1,9 +1,11 @@
 """A cell is fused right or runs as the loop, whatever it does and however it changes."""
 
+import contextvars
 import random
 import sys
 import threading
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -21,6 +23,8 @@ GAIN = 1.0
 SETTINGS = {"gain": 1.0}
 OPTIMIZER = torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr=1.0)
 PER_THREAD = threading.local()
+PER_CONTEXT = contextvars.ContextVar("gain", default=1.0)
+LOOK_UP = SETTINGS.get
 
 
 class Doing(Gated):
@@ -94,7 +98,25 @@ def clipping_data(cell, h):
     return h
 
 
+def detaching_in_place(cell, h):
+    return h + (h * 2).detach_()
+
+
+def writing_through_a_detached_view(cell, h):
+    total = torch.zeros_like(h)
+    total.detach().add_(h)
+    return h + total
+
+
+def reseeding(cell, h):
+    torch.manual_seed(0)
+    return h + torch.randn_like(h)
+
+
 UNFUSABLE = {
+    "detach_": detaching_in_place,
+    "through a detached view": writing_through_a_detached_view,
+    "seeds the generator": reseeding,
     "autograd.Function": lambda cell, h: Reversal.apply(h),
     "changes count": counting,
     "changes a list": appending,
@@ -152,6 +174,9 @@ def test_a_hook_runs_at_every_step_and_never_in_tracing():
         lambda cell, h: h if len(h) < 10 else -h,
         lambda cell, h: h if h.numel() < 160 else -h,
         lambda cell, h: h if h.size(0) % 3 else -h,
+        lambda cell, h: h if 10 - len(h) > 0 else -h,
+        lambda cell, h: h if -len(h) > -10 else -h,
+        lambda cell, h: h * (1, -1)[len(h) // 10],
     ],
 )
 def test_a_branch_on_the_batch_size(twist):
@@ -160,6 +185,19 @@ def test_a_branch_on_the_batch_size(twist):
     assert "len" not in globals()
     with pytest.warns(rf.FusionWarning, match="compares the batch size with"):
         assert_is_the_loop(layer, batch=12)
+
+
+def test_a_squeeze_that_would_take_a_batch_of_one():
+    layer = rf.Recurrence(lambda x, h: (x if h is None else x + h).tanh().squeeze())
+    xs = torch.randn(3, 1, 4)
+    assert layer.explain(xs.expand(3, 2, 4)).fused and not layer.explain(xs).fused
+
+
+def test_a_state_of_one_row_that_the_cell_would_treat_otherwise():
+    def cell(x, h):
+        return x + h.softmax(-1) * h.ndim
+
+    assert "one row" in rf.Recurrence(cell).explain(torch.randn(3, 2, 4), torch.zeros(4)).reason
 
 
 def test_a_branch_on_whether_gradients_are_on():
@@ -174,7 +212,30 @@ def helper(h):
     return h * GAIN
 
 
+class Gain(list):
+    value = 1.0
+
+    def __rmul__(self, h):
+        return h * self.value
+
+
+HELD = Gain()
+WEAKLY_HELD = weakref.ref(HELD)
+
 CHANGES = {
+    "operator": (lambda c, h: h * HELD, lambda c, patch: patch.setattr(HELD, "value", 2.0)),
+    "weak reference": (
+        lambda c, h: h * WEAKLY_HELD().value,
+        lambda c, patch: patch.setattr(HELD, "value", 2.0),
+    ),
+    "built-in method": (
+        lambda c, h: h * LOOK_UP("gain"),
+        lambda c, patch: patch.setitem(SETTINGS, "gain", 2),
+    ),
+    "context variable": (
+        lambda c, h: h * PER_CONTEXT.get(),
+        lambda c, patch: PER_CONTEXT.set(PER_CONTEXT.get() + 1),
+    ),
     "attribute": (lambda c, h: h * c.gain, lambda c, patch: setattr(c, "gain", 2.0)),
     "class attribute": (lambda c, h: h * c.gain, lambda c, patch: patch.setattr(Doing, "gain", 2)),
     "config": (lambda c, h: h * c.config.gain, lambda c, patch: setattr(c.config, "gain", 2.0)),

@@ -16,7 +16,8 @@ from refluent.recurrent import modes, nests, precision
 from refluent.recurrent.cell import Cell, StockCell
 from refluent.recurrent.errors import Unfusable
 from refluent.recurrent.passes import Passes
-from refluent.recurrent.planning.plan import Plan, Signature
+from refluent.recurrent.planning.plan import Plan, Signature, trace_cell
+from refluent.recurrent.schedules.cpu.schedule import keeps_weights_busy
 from refluent.recurrent.sequences import Sequences
 from refluent.recurrent.tracing.fingerprint import Fingerprint
 from refluent.recurrent.tracing.tracer import CellFailed, Form, Forms, Tracer
@@ -33,6 +34,17 @@ class Scheduled:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._passes: dict[Any, Passes] = {}
+        self._inlined: Scheduled | None = None
+
+    def for_batch(self, batch: int) -> Scheduled:
+        """This, or its twin with every product inside the loop if that is faster."""
+        plan, size = self.plan, self.plan.inlinable_bytes
+        if plan.signature.device.type != "cpu" or not (size and keeps_weights_busy(batch, size)):
+            return self
+        if self._inlined is None:
+            with _lock, torch.inference_mode(False):
+                self._inlined = Scheduled(Plan(plan.traces, plan.signature, inlined=True))
+        return self._inlined
 
     def passes(self, wanted: tuple[bool, ...], forced: str | None) -> Passes:
         if (wanted, forced) not in self._passes:
@@ -104,7 +116,8 @@ class Lookup:
                 differentiating = torch.is_grad_enabled()
                 try:
                     with torch.inference_mode(False), torch.set_grad_enabled(differentiating):
-                        entry = Scheduled(Plan(self._tracer(), self._signature))
+                        traces = trace_cell(self._tracer(), self._signature)
+                        entry = Scheduled(Plan(traces, self._signature))
                 except Unfusable as refusal:  # Without its traceback, which holds the cell.
                     entry = type(refusal)(refusal.reason, refusal.position)
                 _store(self._key, entry)

@@ -62,7 +62,7 @@ class Engine:
             lookup = Lookup(cell, sequences)
             if lookup.is_new and any(map(nn.parameter.is_lazy, lookup.externals)):
                 return run_loop(cell, sequences)  # Which sets a lazy module up.
-            scheduled = self._scheduled(lookup, options)
+            scheduled = self._scheduled(lookup, options).for_batch(sequences.inputs[0].shape[1])
             roots = gather_roots(scheduled.plan, lookup.externals, sequences)
             call = FusedCall(scheduled.plan, roots, sequences)
             passes = scheduled.passes(call.wanted, options.schedule)

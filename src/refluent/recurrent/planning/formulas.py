@@ -56,6 +56,7 @@ FORMULAS.update(
     lerp=lambda start, end, weight: start + weight * (end - start),
     round=lambda x: x.apply("rint"),
     frac=lambda x: x - x.apply("trunc"),
+    floor_divide=lambda x, y: x // y,
     remainder=lambda x, y: x % y,
     lt=lambda x, y: x < y,
     le=lambda x, y: x <= y,
@@ -157,6 +158,13 @@ def _elu(x: Term, alpha: float = 1, scale: float = 1, input_scale: float = 1) ->
 def _softplus(x: Term, beta: float = 1, threshold: float = 20) -> Term:
     linear = x * beta > threshold
     return linear.select(x, linear.select(0, x * beta).apply("exp").apply("log1p") / beta)
+
+
+def finite(x: Term, largest: float, nan: Any = None, high: Any = None, low: Any = None) -> Term:
+    """`nan_to_num`, for a dtype whose numbers go up to `largest`."""
+    y = x.ne(x).select(nan or 0, x)
+    y = x.eq(math.inf).select(largest if high is None else high, y)
+    return x.eq(-math.inf).select(-largest if low is None else low, y)
 
 
 @_formula()

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from refluent.recurrent.errors import Unfusable
 from refluent.recurrent.planning import products, reductions
-from refluent.recurrent.planning.formulas import FORMULAS
+from refluent.recurrent.planning.formulas import FORMULAS, finite
 from refluent.recurrent.planning.graph import (
     Columns,
     Graph,
@@ -130,10 +130,16 @@ class Lowering:
             index = call.results.index(result)
             if layouts is None or index >= len(layouts):
                 self._known[result] = self._replay(call, result, None)
-            elif call.name in reductions.EXPANSIONS or call.name in _PERMUTATIONS:
+            elif self._is_expanded(call) or call.name in _PERMUTATIONS:
                 self._known[result] = self._replay(call, result, layouts[index])
             else:
                 self._known[result] = layouts[index]
+
+    def _is_expanded(self, call: Call) -> bool:
+        """Whether a call is taken apart for the loop, and stays whole outside it."""
+        if call.name in products.PRODUCTS:
+            return call.name == "bmm" and not products.has_weight(self, call)
+        return call.name in reductions.EXPANSIONS
 
     def _known_form(self, call: Call, results: list[Traced]) -> list[Tensor] | None:
         """The layouts of a call's leading results, if the call is one that can run in the loop."""
@@ -160,10 +166,10 @@ class Lowering:
             return [self._cast(call.args[0], first.dtype)]
         if call.name == "index_put":
             return self._masked_assignment(*call.args)
+        if self._is_expanded(call):
+            return reductions.expand(self, call)
         if call.name in products.PRODUCTS:
             return products.lower(self, call)
-        if call.name in reductions.EXPANSIONS:
-            return reductions.expand(self, call)
         if call.name in FORMULAS or torch.Tag.pointwise in getattr(call.function, "tags", ()):
             return [self._pointwise(call, first)] if results == [first] else None
         return None
@@ -184,12 +190,15 @@ class Lowering:
     def _masked_assignment(
         self, target: Traced, indices: list[Any], value: Traced, accumulate: bool = False
     ) -> list[Tensor] | None:
-        """`target[mask] = number`."""
+        """`target[mask] = value`, with a mask over the leading axes and one value for all."""
         mask = indices[0]
-        is_whole_mask = mask and (mask.dtype, mask.shape) == (torch.bool, target.shape)
-        if not is_whole_mask or value.shape or accumulate:
+        if not mask or mask.dtype != torch.bool or any(indices[1:]) or accumulate:
+            return None
+        rest = len(target.shape) - len(mask.shape)
+        if len(value.shape) > rest or value.batch_axis is not None:
             return None
         operands = [self.layout(tensor) for tensor in (mask, value, target)]
+        operands[0] = operands[0].reshape(*mask.shape, *[1] * rest)
         return [self.layouts.pointwise(operands, target.dtype, FORMULAS["where"], torch.where)]
 
     def _cast(self, tensor: Traced, dtype: torch.dtype) -> Tensor:
@@ -228,6 +237,8 @@ class Lowering:
             return apply
 
         formula = FORMULAS.get(call.name)
+        if call.name == "nan_to_num" and result.dtype.is_floating_point:
+            formula = lambda x, *numbers: finite(x, torch.finfo(result.dtype).max, *numbers)  # noqa: E731
         exact = result.dtype.is_floating_point or result.dtype == torch.bool
         if formula and not (exact and _accepts(formula, call)):
             formula = None

@@ -42,8 +42,7 @@ class Partition:
                 if len(self.vectors(node)) > _MOST_REORDERED:
                     raise node.unfusable("reorders features that depend on the state")
             for node, columns in [(node, node.columns) for node, _ in links] + uses:
-                if len(self.pieces(columns)) > _MOST_VECTORS:
-                    raise node.unfusable("works on too many separate slices of the state")
+                _few(self.pieces(columns), node)
             if count == len(self._sizes):  # Only now, as other cuts may mend the order.
                 for node, columns in links:
                     self._restore_order(node, columns)
@@ -64,14 +63,17 @@ class Partition:
         return pieces
 
     def _align(self, node: Node, operand: Columns) -> None:
-        for places in _groups(self.labels[node.columns], self.labels[operand]):
+        for places in _few(_groups(self.labels[node.columns], self.labels[operand]), node):
             columns = operand[places]
             if not self.graph.node_at(columns[0]).is_recurrent:
                 self._isolate(node.start + places)
                 continue
             # An operand that repeats is one number broadcast, or a vector laid end to end.
+            # Where it can be seen as either, the cut with fewer parts is the cheaper.
+            copies = _earlier_copies(columns)
             is_broadcast = len(columns) > 1 and columns[0] == columns[1]
-            for part in _groups(columns if is_broadcast else _earlier_copies(columns)):
+            is_broadcast = is_broadcast and np.count_nonzero(copies == 0) <= copies.max() + 1
+            for part in _few(_groups(columns if is_broadcast else copies), node):
                 self._isolate(node.start + places[part])
                 self._isolate(np.unique(columns[part]))
 
@@ -92,6 +94,12 @@ class Partition:
                 self._sizes[label] -= len(places)
                 self.labels[columns[places]] = len(self._sizes)
                 self._sizes.append(len(places))
+
+
+def _few(parts: list[np.ndarray], node: Node) -> list[np.ndarray]:
+    if len(parts) > _MOST_VECTORS:
+        raise node.unfusable("works on too many separate slices of the state")
+    return parts
 
 
 def _groups(*keys: np.ndarray) -> list[np.ndarray]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,18 +20,21 @@ from refluent.recurrent.planning.graph import (
     Node,
     Noise,
     Pointwise,
+    Product,
     Replay,
     Source,
     Varies,
 )
+from refluent.recurrent.planning.inlining import inline, input_products
 from refluent.recurrent.planning.lowering import Lowering
 from refluent.recurrent.planning.outside import Outside, Recipe, Values, cast, positions, selector
 from refluent.recurrent.planning.placement import place
 from refluent.recurrent.planning.vectorise import Vectorisation
 from refluent.recurrent.planning.vectors import Port
+from refluent.recurrent.tracing.batch_size import Condition
 from refluent.recurrent.tracing.comparison import find_start
 from refluent.recurrent.tracing.trace import Trace, Traced, calls_behind
-from refluent.recurrent.tracing.tracer import Forms, Tracer, state_forms
+from refluent.recurrent.tracing.tracer import Forms, Tracer, keeps_shape, state_forms
 
 
 class Signature(NamedTuple):
@@ -52,8 +55,27 @@ class Signature(NamedTuple):
     outer_tf32: bool | None
 
 
+class Traces(NamedTuple):
+    """A cell's `steady` step, its `first` from None if a call takes one, and what they assume."""
+
+    steady: Trace
+    first: Trace | None
+    conditions: set[Condition]
+
+
+def trace_cell(tracer: Tracer, signature: Signature) -> Traces:
+    restarts = signature.has_resets and not signature.has_reset_state
+    first = tracer.trace(None) if signature.state is None or restarts else None
+    given = signature.state or state_forms(first)  # type: ignore[arg-type]
+    steady = tracer.steady_trace(given)
+    _check_state(given, steady)
+    return Traces(steady, first, tracer.conditions)
+
+
 class Plan:
     """All that a fused call does, apart from running `step`.
+
+    With `inlined`, the step also takes the products with its input, where it can.
 
     Attributes:
         feeds: For each input of the step, the recipe for its tensor.
@@ -63,25 +85,26 @@ class Plan:
         kept: The sequences among the step's inputs that are roots or noise as they stand.
         keeps_rows_apart: Whether no row of the batch can affect another, even outside the loop.
         masked: Whether the step computes rows whose results it throws away.
+        inlinable_bytes: The size of the step's weights when `inlined`, or 0 if nothing would move.
         starts_from_parameters: Whether `state=None` stands for something other than zeros.
     """
 
-    def __init__(self, tracer: Tracer, signature: Signature) -> None:
-        self.signature = signature
-        restarts = signature.has_resets and not signature.has_reset_state
-        first = tracer.trace(None) if signature.state is None or restarts else None
-        given = signature.state or state_forms(first)  # type: ignore[arg-type]
-        self.trace = trace = tracer.steady_trace(given)
-        _check_state(given, trace)
-        self.conditions = tracer.conditions
+    def __init__(self, traces: Traces, signature: Signature, inlined: bool = False) -> None:
+        self.signature, self.traces = signature, traces
+        self.trace = trace = traces.steady
+        self.conditions = traces.conditions
 
-        graph = _StepGraph(trace, first, signature)
+        graph = _StepGraph(trace, traces.first, signature)
         self.keeps_rows_apart = all(x.rowwise for x in graph.nodes if isinstance(x, Replay))
         self.masked = bool(graph.masks)
         placement = place(
             graph, [following for following, _ in graph.states.values()], graph.outputs
         )
         loop = Vectorisation(graph, placement, graph.states, signature.reverse)
+        products = input_products(graph, loop)
+        self.inlinable_bytes = _weight_bytes(placement.inside, products.values()) if products else 0
+        for port, product in products.items() if inlined else ():
+            inline(loop, port, product)
         self.step = loop.step
         learnt = any(initial is not None for _, initial in graph.states.values())
         self.starts_from_parameters = signature.state is None and learnt
@@ -121,12 +144,7 @@ class Plan:
 
 
 def _check_state(given: Forms, trace: Trace) -> None:
-    """A state may start out in another dtype, or as one row for all, but not in another shape."""
-    shapes_fit = given.structure == trace.state_structure and all(
-        form.shape in ([like.shape[1:]] if form.batched else [like.shape[1:], (1, *like.shape[1:])])
-        for form, like in zip(given.tensors, trace.state, strict=True)
-    )
-    if not shapes_fit or not trace.state:
+    if not keeps_shape(given, state_forms(trace)) or not trace.state:
         raise Unfusable("its state does not keep its shape from one step to the next")
     for tensor in trace.state:
         if not tensor.dtype.is_floating_point:
@@ -233,6 +251,11 @@ class _StepGraph(Graph):
             ).columns
             for then, otherwise, like in zip(chosen, others, likes, strict=True)
         ]
+
+
+def _weight_bytes(*groups: Iterable[Node]) -> int:
+    products = [node for nodes in groups for node in nodes if isinstance(node, Product)]
+    return sum(x.width * len(x.operands[0]) // x.blocks * x.dtype.itemsize for x in products)
 
 
 def _extent(like: Traced) -> dict[str, Any]:

@@ -19,6 +19,13 @@ if TYPE_CHECKING:
 PRODUCTS = {"mm", "bmm", "mv", "addmm", "baddbmm", "addmv"}
 
 
+def has_weight(lowering: Lowering, call: Call) -> bool:
+    """Whether one factor depends on parameters alone."""
+    *_, left, right = call.args
+    is_shared = lowering.is_shared(left) or lowering.is_shared(right)
+    return is_shared or lowering.stack_for_each_row(right) is not None
+
+
 def lower(lowering: Lowering, call: Call) -> list[Tensor] | None:
     *addends, left, right = call.args
     result: Any = call.results[0]
@@ -31,10 +38,6 @@ def lower(lowering: Lowering, call: Call) -> list[Tensor] | None:
         product = multiply(layouts, lowering.layout(right).mT, left, transposed=False).mT
     elif stack := lowering.stack_for_each_row(right):
         product = multiply(layouts, lowering.layout(left), stack, transposed=True)
-    elif len(result.shape) == 3 and result.shape[1:] == (1, 1):  # A dot product in each row.
-        factors = [lowering.layout(left), lowering.layout(right).mT]
-        terms = layouts.pointwise(factors, result.dtype, operator.mul)
-        product = layouts.reduce("sum", terms, result.dtype)
     else:
         return None
     product = product.reshape(result.shape)

@@ -23,21 +23,44 @@ if TYPE_CHECKING:
 
 Axes = int | Sequence[int] | None
 
+# A product of two matrices that both change is one vector for each row or column of the larger.
+_MOST_SLICES = 32
+
 
 class Along:
-    """Arithmetic on layouts, and reductions over some of their axes."""
+    """Arithmetic on layouts, and reductions over some of their axes other than `batch_axis`."""
 
-    def __init__(self, layouts: Layouts, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, layouts: Layouts, dtype: torch.dtype, device: torch.device, batch_axis: int | None
+    ) -> None:
         self.layouts = layouts
         self.dtype = dtype
         self.device = device
+        self._batch_axis = batch_axis
+
+    def features(self, x: Tensor, axes: Axes) -> list[int]:
+        """Along the batch, even rows that are all alike give a result that depends on its size."""
+        if self._batch_axis in _axes(x, axes):
+            raise RowsMeet
+        return _axes(x, axes)
 
     def map(self, formula: Callable[..., Any], *operands: Tensor) -> Tensor:
         return self.layouts.pointwise(operands, self.dtype, formula)
 
+    def exact(self) -> Along:
+        """The same, for counts and indices, which half precision would round."""
+        dtype = torch.promote_types(self.dtype, torch.float32)
+        return Along(self.layouts, dtype, self.device, self._batch_axis)
+
+    def places(self, x: Tensor, dim: int) -> Tensor:
+        """0, 1, 2 and so on along an axis of `x`."""
+        axis = self.features(x, dim)[0]
+        numbers = torch.arange(x.shape[axis], dtype=torch.float32, device=self.device)
+        return self.layouts.literal(numbers).view([-1] + [1] * (x.ndim - 1 - axis))
+
     def reduce(self, kind: str, x: Tensor, axes: Axes) -> Tensor:
         """Keeps the axes, at size 1."""
-        reduced = _axes(x, axes)
+        reduced = self.features(x, axes)
         groups = x.movedim(reduced, list(range(-len(reduced), 0))).flatten(-len(reduced))
         shape = [1 if axis in reduced else size for axis, size in enumerate(x.shape)]
         return self.layouts.reduce(kind, groups, self.dtype).reshape(shape)
@@ -119,6 +142,12 @@ def _softmax(on: Along, x: Tensor, dim: int, *_: Any) -> Tensor:
     return on.map(operator.mul, powers, on.map(lambda total: 1 / total, total))
 
 
+def _safe_softmax(on: Along, x: Tensor, dim: int, *_: Any) -> Tensor:
+    """Zeros where every feature is masked out."""
+    _shift, powers, total = on.shifted_exponentials(x, dim)
+    return on.map(operator.mul, powers, on.map(lambda x: 1 / x.eq(0).select(1, x), total))
+
+
 def _logsumexp(on: Along, x: Tensor, dim: Axes, *_: Any) -> Tensor:
     shift, _powers, total = on.shifted_exponentials(x, dim)
     return on.map(lambda shift, total: shift + total.apply("log"), shift, total)
@@ -137,22 +166,59 @@ def _amax(on: Along, x: Tensor, dim: Axes = None, *_: Any) -> Tensor:
     return on.map(operator.truediv, total, on.reduce("sum", hits, dim))
 
 
-def _max(on: Along, x: Tensor, dim: int | None = None, *_: Any) -> Tensor:
-    """The first feature that reaches the maximum, which takes all its gradient."""
+def _argmax(on: Along, x: Tensor, dim: int | None = None, *_: Any) -> Tensor:
+    """The first feature that reaches the maximum or is NaN."""
     if dim is None:
         raise RowsMeet
-    shape = [-1] + [1] * (x.ndim - 1 - dim % x.ndim)
-    countdown = torch.arange(x.shape[dim], 0, -1, dtype=torch.float32, device=on.device)
-    ranks = on.layouts.literal(countdown).view(shape)
-    largest = on.reduce("max", x, dim)
-    hits = on.map(lambda x, top, rank: (x < top).select(0, rank), x, largest, ranks)
-    first = on.reduce("max", hits, dim)
-    chosen = on.map(lambda x, rank, first: rank.eq(first).select(x, 0), x, ranks, first)
-    return on.map(lambda x, top: top.ne(top).select(top, x), on.reduce("sum", chosen, dim), largest)
+    largest, size, on = on.reduce("max", x, dim), x.shape[dim], on.exact()
+    hits = on.map(
+        lambda x, top, place: (x.eq(top) | x.ne(x)).select(size - place, 0),
+        *(x, largest, on.places(x, dim)),
+    )
+    return on.map(lambda rank: size - rank, on.reduce("max", hits, dim))
 
 
-def _mirrored(expansion: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda on, x, *args: on.map(operator.neg, expansion(on, on.map(operator.neg, x), *args))
+def _max(on: Along, x: Tensor, dim: Any = None, *_: Any) -> list[Tensor]:
+    """The feature that `argmax` names takes all the gradient."""
+    index = _argmax(on, x, dim)
+    chosen = on.map(lambda x, place, at: place.eq(at).select(x, 0), x, on.places(x, dim), index)
+    return [on.reduce("sum", chosen, dim), index]
+
+
+def _min(on: Along, x: Tensor, *args: Any) -> list[Tensor]:
+    largest, index = _max(on, on.map(operator.neg, x), *args)
+    return [on.map(operator.neg, largest), index]
+
+
+def _scatter(on: Along, x: Tensor, dim: int, index: Tensor, value: Any, **other: Any) -> Any:
+    """One number at one index in each group, as for a one-hot vector."""
+    one_each = [1 if axis == dim % x.ndim else size for axis, size in enumerate(x.shape)]
+    if other or isinstance(value, Tensor) or list(index.shape) != one_each:
+        return None
+    return on.map(lambda x, place, at: place.eq(at).select(value, x), x, on.places(x, dim), index)
+
+
+def _any(on: Along, x: Tensor, dim: Axes = None, *_: Any) -> Tensor:
+    return on.reduce("max", on.map(lambda x: x.ne(0), x), dim)
+
+
+def _all(on: Along, x: Tensor, *args: Any) -> Tensor:
+    return on.map(lambda x: x.eq(0), _any(on, on.map(lambda x: x.eq(0), x), *args))
+
+
+def _bmm(on: Along, left: Tensor, right: Tensor) -> Tensor | None:
+    """Attention and matrix memories, where neither factor is a weight."""
+    sizes = sorted([*left.shape[1:], right.shape[2]])
+    if sizes[0] * sizes[1] * (len(left) // on.layouts.batch) > _MOST_SLICES:
+        return None
+    if len(left) % on.layouts.batch or not any(map(on.layouts.is_recurrent, (left, right))):
+        return None
+    on = on.exact()
+    return on.reduce("sum", on.map(operator.mul, left[:, :, None], right.mT[:, None]), -1)
+
+
+def _amin(on: Along, x: Tensor, *args: Any) -> Tensor:
+    return on.map(operator.neg, _amax(on, on.map(operator.neg, x), *args))
 
 
 def _norm(on: Along, x: Tensor, order: float = 2, dim: Axes = None, *_: Any, **__: Any) -> Any:
@@ -166,7 +232,7 @@ def _norm(on: Along, x: Tensor, order: float = 2, dim: Axes = None, *_: Any, **_
 
 def _cumsum(on: Along, x: Tensor, dim: int, **_: Any) -> Tensor:
     """A product with a triangle of ones."""
-    size = x.shape[dim]
+    size = x.shape[on.features(x, dim)[0]]
     triangle = torch.ones(size, size, dtype=on.dtype, device=on.device).tril()
     weight = Traced((size, size), on.dtype, literal=triangle)
     return products.multiply(on.layouts, x.movedim(dim, -1), weight, False).movedim(-1, dim)
@@ -185,24 +251,45 @@ EXPANSIONS: dict[str, Callable[..., Any]] = {
     "std_mean": lambda on, x, dim=None, **options: [_std(on, x, dim, **options), on.mean(x, dim)],
     "native_layer_norm": _layer_norm,
     "_softmax": _softmax,
+    "_safe_softmax": _safe_softmax,
     "_log_softmax": _log_softmax,
     "logsumexp": _logsumexp,
     "amax": _amax,
-    "amin": _mirrored(_amax),
+    "amin": _amin,
     "max": _max,
-    "min": _mirrored(_max),
+    "min": _min,
+    "argmax": _argmax,
+    "argmin": lambda on, x, *args: _argmax(on, on.map(operator.neg, x), *args),
+    "scatter": _scatter,
+    "any": _any,
+    "all": _all,
+    "bmm": _bmm,
     "linalg_vector_norm": _norm,
     "cumsum": _cumsum,
     "glu": _glu,
 }
 
 
+def _holds_small_integers(call: Call) -> bool:
+    """Whether a result that is no float is one that the loop's floats hold exactly."""
+    operand = call.args[0]
+    if call.name in ("argmax", "argmin"):
+        return operand.dtype.is_floating_point
+    if call.name == "scatter":
+        is_zeros = operand.call and operand.call.name == "full" and operand.call.args[1] == 0
+        return bool(is_zeros) and call.args[3] == 1
+    return call.name in ("any", "all") or (call.name, operand.dtype) == ("sum", torch.bool)
+
+
 def expand(lowering: Lowering, call: Call) -> list[Tensor] | None:
     results: Any = call.results
-    if not results[0].dtype.is_floating_point:
-        return None
+    operand, dtype = call.args[0], results[0].dtype
+    if not dtype.is_floating_point:
+        if not _holds_small_integers(call):
+            return None
+        dtype = operand.dtype if operand.dtype.is_floating_point else torch.float32
     args, kwargs = call.bind(lowering.layout)
-    on = Along(lowering.layouts, results[0].dtype, lowering.device)
+    on = Along(lowering.layouts, dtype, lowering.device, operand.batch_axis)
     expanded = EXPANSIONS[call.name](on, *args, **kwargs)
     if expanded is None:
         return None

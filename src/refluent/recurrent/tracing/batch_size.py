@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 Operations = tuple[tuple[Callable[[Any, Any], Any], float], ...]
+_ROUNDING = (operator.floordiv, operator.mod, operator.and_)
 
 
 class Condition(NamedTuple):
@@ -31,9 +32,16 @@ def _following(operation: Callable[[Any, Any], Any]) -> Callable[..., Any]:
         result, operations = operation(int(self), other), (*self.operations, (operation, other))
         if type(result) is bool:
             self.conditions.add(Condition(operations, result))
+        elif operation in _ROUNDING:
+            # If both traces get this number, comparing them cannot show that it may change.
+            self.conditions.add(Condition((*operations, (operator.eq, result)), True))
         return BatchSize(result, self.conditions, operations) if type(result) is int else result
 
     return method
+
+
+def _taken_from(size: Any, number: Any) -> Any:
+    return number - size
 
 
 class BatchSize(int):
@@ -49,6 +57,9 @@ class BatchSize(int):
         self.conditions, self.operations = conditions, operations
         return self
 
+    def __neg__(self) -> int:
+        return self * -1
+
     def __bool__(self) -> bool:
         return self != 0
 
@@ -58,5 +69,6 @@ class BatchSize(int):
     __gt__, __ge__ = _following(operator.gt), _following(operator.ge)
     __add__ = __radd__ = _following(operator.add)
     __mul__ = __rmul__ = _following(operator.mul)
-    __sub__, __and__ = _following(operator.sub), _following(operator.and_)
+    __sub__, __rsub__ = _following(operator.sub), _following(_taken_from)
+    __and__ = _following(operator.and_)
     __floordiv__, __mod__ = _following(operator.floordiv), _following(operator.mod)

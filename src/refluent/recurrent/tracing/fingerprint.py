@@ -7,7 +7,9 @@ NumPy, einops or Python itself is taken not to change.
 
 from __future__ import annotations
 
+import array
 import collections
+import contextvars
 import dis
 import functools
 import random
@@ -20,6 +22,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from refluent import _torch_private as private
 from refluent.recurrent.errors import Unfusable
@@ -27,8 +31,14 @@ from refluent.recurrent.errors import Unfusable
 _ATOMS = {bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size}
 _LIBRARIES = (sys.stdlib_module_names | {"torch", "numpy", "einops", "refluent"}) - {"__main__"}
 _PLAIN_RECORDS = ("SimpleNamespace", "Namespace")
+# The methods that code can call without naming them.
+_OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor"
+_PROTOCOLS = """call getattr getattribute get getitem missing iter reversed contains len post_init
+enter exit bool int float index neg abs invert lt le gt ge array"""
 _ENTRY_POINTS = frozenset(
-    ["forward", "__call__", "__getattr__", "__getitem__", "__iter__", "__post_init__"]
+    ["forward"]
+    + [f"__{name}__" for name in _PROTOCOLS.split()]
+    + [f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r", "i")]
 )
 _REFLECTION = frozenset(["getattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict"])
 _SETTINGS = (*_ATOMS, Tensor, nn.Module, types.FunctionType)
@@ -65,6 +75,10 @@ class Fingerprint:
                 break
             self._names = _mentioned[kind] = self._names.union(*found)
         self.key = tuple(self._parts)
+
+    def mentions(self, *names: str) -> bool:
+        """Whether the user's code within reach has one of these names in it."""
+        return any(not _names_in(code).isdisjoint(names) for code in self.code)
 
     def _walk(self, roots: tuple[Any, ...]) -> None:
         self.tensors: list[Tensor] = []
@@ -105,15 +119,17 @@ class Fingerprint:
 
     def _mentioned_attributes(self, value: Any) -> None:
         """Those that the cell's code may read of a library's object, such as an optimiser."""
-        attributes = getattr(value, "__dict__", {})
-        if names := [name for name in attributes if name in self._names]:
-            self._table(attributes, names)
+        if attributes := getattr(value, "__dict__", None):
+            readable = _readable(value.__class__, self._names)
+            if names := [name for name in attributes if name in readable]:
+                self._table(attributes, names)
 
     def _module(self, module: nn.Module) -> None:
         if isinstance(module, torch.jit.ScriptModule):
             raise Unfusable("it holds a TorchScript module; pass the module it was made from")
         self.modules.append(module)
-        self._parts.append(tuple([type(hook) for hook in private.module_hooks(module)]))
+        hooks = private.module_hooks(module)
+        self._parts.append(tuple([(type(hook), _axis_of(hook)) for hook in hooks]))
         self._instance(module, private.MODULE_BOOKKEEPING)
         for table in private.module_tables(module):
             self._table(table, table)
@@ -144,20 +160,34 @@ class Fingerprint:
                 raise Unfusable(f"it reaches a {type(container).__name__} too large to watch")
         self._parts.append(...)
 
+    def _collection(self, value: Any, items: Iterable[Any]) -> None:
+        self._items(value, items)
+        if type(value) not in (tuple, list, dict):  # A subclass can have attributes and methods.
+            self._instance(value) if _is_record(type(value)) else self._mentioned_attributes(value)
+
     def _other(self, value: Any) -> None:
         match value:
             case types.FunctionType():
                 self._function(value)
             case tuple() | list() | set() | frozenset() | collections.deque():
-                self._items(value, value)
+                self._collection(value, value)
             case Mapping():
-                self._items(value, (part for item in value.items() for part in item))
+                self._collection(value, (part for item in value.items() for part in item))
             case type() if _is_own(value.__module__):
                 self._class(value)
             case types.ModuleType() if _is_own(value.__name__):
                 self._table(vars(value), sorted(self._names & vars(value).keys()))
             case types.MethodType():
                 self._items(value, (value.__func__, value.__self__))
+            case types.BuiltinMethodType() | types.MethodWrapperType():
+                self._parts.append(_Identity(value))
+                if not isinstance(value.__self__, types.ModuleType):
+                    self._visit(value.__self__)
+            case weakref.ref():
+                self._visit(value())
+            case contextvars.ContextVar():
+                self._parts.append(_Identity(value))
+                self._visit(value.get(...))
             case types.CellType():
                 self._items(value, _contents(value))
             case functools.partial():
@@ -166,6 +196,10 @@ class Fingerprint:
                 self._visit(value.__func__)
             case property():
                 self._visit(value.fget)
+            case array.array() | bytearray():
+                self._items(value, value)
+            case np.ndarray() if value.dtype.hasobject:
+                self._items(value, (value.shape, *value.flat))
             case np.ndarray() | np.generic():
                 self._items(value, (value.shape, value.dtype.str, hash(value.tobytes())))
             case Iterator() | random.Random() | np.random.Generator() | np.random.RandomState():
@@ -232,6 +266,20 @@ def _contents(cell: types.CellType) -> list[Any]:
         return [cell.cell_contents]
     except ValueError:
         return []
+
+
+def _axis_of(hook: Any) -> int | None:
+    """The one setting of PyTorch's normalising hooks that no shape need show."""
+    return hook.dim if isinstance(hook, WeightNorm | SpectralNorm) else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _readable(kind: type, names: frozenset[str]) -> frozenset[str]:
+    """`names`, what a library's methods of those names read, and the function that it wraps."""
+    members = [vars(base)[name] for base in kind.__mro__ for name in names & vars(base).keys()]
+    functions = [getattr(member, "fget", member) for member in members]
+    code = [x.__code__ for x in functions if isinstance(x, types.FunctionType)]
+    return names.union(["__wrapped__"], *map(_names_in, code))
 
 
 def _is_own(module_name: str | None) -> bool:

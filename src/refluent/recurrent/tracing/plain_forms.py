@@ -102,6 +102,54 @@ def _batch_norm(
     return _affine(x, weight, bias, shape).to(input.dtype)
 
 
+def _instance_norm(
+    input: Tensor,
+    running_mean: Bias = None,
+    running_var: Bias = None,
+    weight: Bias = None,
+    bias: Bias = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    if running_mean is not None or not use_input_stats:
+        return NotImplemented
+    return _group_norm(input, input.shape[1], weight, bias, eps)
+
+
+def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """PyTorch raises each norm to `eps` unseen by autograd."""
+
+    def unit(x: Tensor) -> Tensor:
+        norm = torch.linalg.vector_norm(x, dim=dim, keepdim=True)
+        return x / torch.where(norm < eps, eps + (norm - norm.detach()), norm)
+
+    first, second = torch.broadcast_tensors(x1, x2)
+    return (unit(first) * unit(second)).sum(dim)
+
+
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Any:
+    if num_classes < 1 or tensor.dtype != torch.long:
+        return NotImplemented
+    return tensor.new_zeros(*tensor.shape, num_classes).scatter(-1, tensor[..., None], 1)
+
+
+def _multinomial(input: Tensor, num_samples: int, replacement: bool = False, **other: Any) -> Any:
+    """The class whose exponential clock rings first."""
+    if num_samples != 1 or any(value is not None for value in other.values()):
+        return NotImplemented
+    dtype = torch.promote_types(input.dtype, torch.float32)
+    times = torch.empty_like(input, dtype=dtype).exponential_().clamp(min=torch.finfo(dtype).tiny)
+    return (input.detach() / times).argmax(-1, keepdim=True)
+
+
+def _normal(mean: Any = 0.0, std: Any = 1.0, *size: Any, **other: Any) -> Any:
+    tensors = [x for x in (mean, std) if isinstance(x, Tensor)]
+    if not tensors or size or any(value is not None for value in other.values()):
+        return NotImplemented
+    return (mean + std * torch.randn_like(torch.broadcast_tensors(*tensors)[0])).detach()
+
+
 class PlainForm(NamedTuple):
     """`function` may give `NotImplemented`, to leave a call as it is.
 
@@ -125,6 +173,12 @@ PLAIN_FORMS = _CELLS | {
     F.rms_norm: PlainForm(_rms_norm),
     torch.rms_norm: PlainForm(_rms_norm),
     F.group_norm: PlainForm(_group_norm),
+    F.instance_norm: PlainForm(_instance_norm),
+    F.cosine_similarity: PlainForm(_cosine_similarity),
+    F.one_hot: PlainForm(_one_hot, imitates_dtype=False),
+    torch.multinomial: PlainForm(_multinomial, imitates_dtype=False),
+    Tensor.multinomial: PlainForm(_multinomial, imitates_dtype=False),
+    torch.normal: PlainForm(_normal, imitates_dtype=False),
 }
 
 

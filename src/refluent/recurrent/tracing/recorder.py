@@ -14,11 +14,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from refluent import _torch_private as private
 from refluent.compiler.errors import Position
 from refluent.recurrent.errors import Unfusable
+from refluent.recurrent.nests import tensors_of
 from refluent.recurrent.tracing.trace import (
     Call,
     Root,
@@ -41,12 +42,17 @@ _SAMPLERS = {"rand": "uniform", "randn": "normal"} | {
 
 @dataclass
 class _Buffer:
-    """The memory behind some tensors: its current contents, and why it must not change."""
+    """The memory behind some tensors: its current contents, and why it must not change.
+
+    A gradient that is written to memory with a detached view passes only through its `writer`.
+    """
 
     contents: Traced
     strides: list[int]
     protection: str | None = None
     writes: int = 0
+    has_detached_view: bool = False
+    writer: Tensor | None = None
 
 
 def user_position() -> Position | None:
@@ -67,6 +73,7 @@ class Recorder(private.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[Call] = []
+        self.is_busy = False
         self._differentiating = torch.is_grad_enabled()
         self._paused = False
         # Entries hold their tensors, so that no id or address is used twice.
@@ -83,9 +90,13 @@ class Recorder(private.DispatchMode):
     def traced(self, tensor: Tensor) -> Traced:
         """What `tensor` holds now."""
         if id(tensor) not in self._known:
+            if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
+                raise refuse("it reads a sparse tensor, or one of a subclass of Tensor")
             raise refuse("it reads a tensor that is not in its attributes, closures or globals")
         _, traced, buffer, writes = self._known[id(tensor)]
         if writes != buffer.writes:
+            if buffer.writer is not None and buffer.writer is not private.root(tensor):
+                raise refuse("it reads a tensor that was changed in place through a detached view")
             args = (buffer.contents, buffer.strides, *_geometry(tensor))
             traced = self._append("window", window, args, {}, [tensor])[0]
             self._remember(tensor, traced)
@@ -106,7 +117,13 @@ class Recorder(private.DispatchMode):
     def __torch_dispatch__(
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        before, self.is_busy = self.is_busy, True
+        try:
+            return self._dispatch(op, args, kwargs or {})
+        finally:
+            self.is_busy = before
+
+    def _dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = op.overloadpacket.__name__
         if self._paused or op.namespace == "profiler" or name in _QUESTIONS_OF_TYPE:
             return op(*args, **kwargs)
@@ -126,6 +143,7 @@ class Recorder(private.DispatchMode):
             return args[0]
         if name == "detach" and not args[0].requires_grad:
             self._remember(alias := op(*args), self.traced(args[0]))
+            self._known[id(alias)][2].has_detached_view = True
             return alias
         if name.startswith("as_strided"):
             return self._as_strided(name, op, args, kwargs)
@@ -210,6 +228,8 @@ class Recorder(private.DispatchMode):
             return op(*args, **kwargs)
         if buffer.protection:
             raise refuse(f"it uses {name}_ to change {buffer.protection}")
+        if buffer.has_detached_view and torch.is_grad_enabled() and _requires_grad(args, kwargs):
+            buffer.writer = private.root(target)
         if self._hides_from_autograd() and target.requires_grad:
             raise refuse(f"it uses {name}_ under no_grad, to change a value behind autograd's back")
         source = args[1] if name == "copy" else self._pure(name, pure, args, kwargs)
@@ -273,6 +293,10 @@ class Recorder(private.DispatchMode):
         fresh = _Buffer(traced, list(tensor.stride()))
         buffer = self._buffers.setdefault(private.storage_identity(tensor), fresh)
         self._known[id(tensor)] = tensor, traced, buffer, buffer.writes
+
+
+def _requires_grad(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return any(tensor.requires_grad for tensor in tensors_of((args, kwargs)))
 
 
 def _geometry(tensor: Tensor) -> tuple[list[int], list[int], int]:

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from refluent import _torch_private as private
@@ -26,7 +27,7 @@ from refluent.recurrent.tracing.fingerprint import Fingerprint, nested_code
 from refluent.recurrent.tracing.recorder import user_position
 
 # These hooks only recompute a weight from parameters, and keep it in an attribute.
-_WEIGHT_HOOKS = (BasePruningMethod, WeightNorm)
+_WEIGHT_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
 _MISSING = object()
 
 
@@ -94,7 +95,7 @@ def _entries(container: Any) -> Any:
             return [] if container == types.CellType() else [container.cell_contents]
         case np.ndarray():
             return container.copy()
-        case _ if hasattr(container, "__slots__") and not isinstance(container, tuple):
+        case _ if hasattr(type(container), "__slots__") and not isinstance(container, tuple):
             return {name: getattr(container, name, _MISSING) for name in container.__slots__}
     return None
 

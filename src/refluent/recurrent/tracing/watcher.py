@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from refluent import _torch_private as private
 from refluent.recurrent.nests import map_tensors
 from refluent.recurrent.tracing.batch_size import BatchSize, Condition
 from refluent.recurrent.tracing.plain_forms import PLAIN_FORMS
@@ -16,9 +17,9 @@ from refluent.recurrent.tracing.recorder import Recorder, refuse
 from refluent.recurrent.tracing.trace import replace_in_arguments
 
 _UNSEEN_EFFECTS = {
-    "a gradient hook or a derivative": "register_hook retain_grad backward grad",
+    "a gradient hook or a derivative": "register_hook retain_grad backward grad grad_fn",
     "a tensor's values or memory in Python": "item tolist numpy data_ptr untyped_storage storage "
-    "__array__ __dlpack__ __cuda_array_interface__ __bool__ __int__ __float__ __index__ __repr__ "
+    "__array__ __dlpack__ __cuda_array_interface__ __int__ __float__ __index__ __repr__ "
     "__format__ __deepcopy__ __reduce_ex__",
 }
 _REFUSED = {name: effect for effect, names in _UNSEEN_EFFECTS.items() for name in names.split()}
@@ -37,6 +38,8 @@ class Watcher(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if self._recorder.is_busy:  # As within `Variable(x)`, which is no function of torch's.
+            return function(*args, **(kwargs or {}))
         args, kwargs = replace_in_arguments(Tensor, self.stand_in, args, kwargs or {})
         name = getattr(function, "__name__", "")
         if name == "__set__":
@@ -44,8 +47,14 @@ class Watcher(TorchFunctionMode):
         if name == "__get__":
             owner = function.__self__
             name = getattr(owner, "fget", owner).__name__
+        if name == "__bool__":
+            raise refuse("it tests a tensor's value in Python, with __bool__; use torch.where")
         if name in _REFUSED:
             raise refuse(f"it uses {name}, for {_REFUSED[name]}")
+        if name == "detach_" and args[0].requires_grad:
+            raise refuse("it uses detach_; write x = x.detach()")
+        if function is private.ARGUMENTS_ARE_VALID:
+            return True
         if function in PLAIN_FORMS:
             return self._in_plain_form(function, args, kwargs)
         result = function(*args, **kwargs)

@@ -49,6 +49,12 @@ class CpuSchedule:
 CPU = CpuSchedule()
 
 
+def keeps_weights_busy(batch: int, weight_bytes: int) -> bool:
+    """Whether each thread has enough rows for a step's products to run as fast as a large one."""
+    rows = _FEWEST_ROWS if weight_bytes <= _OWN_CACHE_BYTES else _MOST_ROWS // 2
+    return batch >= rows * torch.get_num_threads()
+
+
 class Sharing(NamedTuple):
     """How a run is spread: each thread has its own rows, or its own part of every product."""
 

@@ -1,0 +1,36 @@
+"""Moves the products with a step's input from before the loop into it.
+
+Before the loop, one product serves all steps, but its result is as wide as the gates and must go
+out to memory and come back. A CPU that has enough rows to reuse each weight does better without.
+"""
+
+from __future__ import annotations
+
+from refluent.compiler.ir import Op
+from refluent.recurrent.planning.graph import Graph, Product, Varies
+from refluent.recurrent.planning.vectorise import Vectorisation
+from refluent.recurrent.planning.vectors import Multiplier, Port
+
+
+def input_products(graph: Graph, loop: Vectorisation) -> dict[Port, Product]:
+    """The ports that read the result of one plain product, in the dtype that the step works in."""
+    found = {}
+    for port, held in loop.feeds.items():
+        if port.role == "read" and port.varies is Varies.BY_STEP and not isinstance(held, list):
+            node = graph.node_at(held[0])
+            if isinstance(node, Product) and node.blocks == 1:
+                found[port] = node
+    return {port: node for port, node in found.items() if node.dtype == loop.step.builder.dtype}
+
+
+def inline(loop: Vectorisation, port: Port, product: Product) -> None:
+    """Has the step compute what it read from `port`, from the product's operand and weight."""
+    builder, (columns,) = loop.step.builder, product.operands
+    operand, weight = builder.leaf(len(columns), product.dtype), Port("weight", product.dtype)
+    op = Op("product", (operand,), tuple(port.vectors), attr=Multiplier(weight, 1))
+    for vector in port.vectors:
+        vector.op = op
+    builder.block.ops.insert(0, op)
+    del loop.feeds[port]
+    loop.feeds |= {Port("read", product.dtype, [operand]): columns, weight: product.matrices}
+    loop.step.inputs = list(loop.feeds)
