@@ -15,6 +15,7 @@ from refluent.tree.views import View, find_views
 __all__ = ["gradient", "jacobian", "value_and_gradient"]
 
 _differentiating = contextvars.ContextVar("differentiating", default=False)
+_NOT_IN_PLACE = "An argument that is differentiated cannot be overwritten: clone it inside f."
 
 
 def gradient(f: Callable[..., Any], *args: Any, create_graph: bool | None = None) -> tuple:
@@ -30,6 +31,8 @@ def gradient(f: Callable[..., Any], *args: Any, create_graph: bool | None = None
     >>> gradient(lambda x, n: (x**n).sum(), torch.tensor([3.0]), 2)
     (tensor([6.]), None)
     """
+
+    _check_function(f)
 
     def scalar(*inputs: Any) -> Any:
         value = f(*inputs)
@@ -133,11 +136,12 @@ class _Argument:
             for key, view in find_views(self.inputs | loose).items()
             if key not in parameters and _is_tied(view)
         }
+        given = dict(self.inputs)
         for key, tensor in loose.items():
             if key not in parameters and key not in self.views:
-                self.inputs[key] = _stand_in(tensor)
-        views = {key: view.of(self.inputs[view.owner_key]) for key, view in self.views.items()}
-        self.value = self.nest.rebuild(self.inputs | views) if loose else original
+                self.inputs[key], given[key] = _stand_in(tensor)
+        views = {key: view.of(given[view.owner_key]) for key, view in self.views.items()}
+        self.value = self.nest.rebuild(given | views) if loose else original
 
     def arrange(self, derivatives: dict[int, Tensor], view_of: Callable[..., Tensor]) -> Any:
         """Gives the argument's shape to derivatives listed under the `id`s of the stand-ins."""
@@ -162,7 +166,15 @@ class _Evaluation:
                 "a trainable parameter. Numbers and NumPy arrays are constants; wrap them in "
                 "torch.tensor."
             )
-        self.result = f(*(argument.value for argument in self._arguments))
+        histories = [(x, x.grad_fn) for x in self.inputs.values()]
+        try:
+            self.result = f(*(argument.value for argument in self._arguments))
+        except RuntimeError as error:
+            if "leaf" in str(error):
+                error.add_note(_NOT_IN_PLACE)
+            raise
+        if any(x.grad_fn is not history for x, history in histories):
+            raise RuntimeError(f"f changed one of its arguments in place. {_NOT_IN_PLACE}")
 
     def pull_back(self, output: Tensor, again: bool) -> dict[int, Tensor]:
         """The derivatives of a scalar, under the `id`s of the inputs. `again` keeps the graph."""
@@ -194,9 +206,18 @@ class _Evaluation:
 def _evaluate(
     f: Callable[..., Any], args: Sequence[Any], create_graph: bool | None
 ) -> Iterator[_Evaluation]:
+    _check_function(f)
     create_graph = _differentiating.get() if create_graph is None else create_graph
     with torch.inference_mode(False), being_differentiated():
         yield _Evaluation(f, args, create_graph)
+
+
+def _check_function(f: Any) -> None:
+    if not callable(f):
+        raise TypeError(
+            f"Expected a function and then its arguments, got {_describe(f)} first. Write "
+            "rf.gradient(lambda model: loss(model, x, y), model)."
+        )
 
 
 def _parts(tree: Any) -> Nest:
@@ -212,10 +233,13 @@ def _is_tied(view: View) -> bool:
     return True
 
 
-def _stand_in(tensor: Tensor) -> Tensor:
-    if not tensor.requires_grad:
+def _stand_in(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """What to differentiate by, and what `f` gets: no leaf, so that a transfer keeps its graph."""
+    shared = tensor.requires_grad
+    if not shared:
         tensor = (tensor.clone() if tensor.is_inference() else tensor.detach()).requires_grad_()
-    return tensor.view_as(tensor) if tensor.layout == torch.strided else tensor.clone()
+    alias = tensor.view_as(tensor) if tensor.layout == torch.strided else tensor.clone()
+    return alias if shared else tensor, alias
 
 
 def _describe(value: Any) -> str:

@@ -9,6 +9,9 @@ from torch.nn import functional as F
 
 __all__ = ["binary_focal_loss", "contrastive_loss", "dice_loss", "focal_loss", "tversky_loss"]
 
+_ROUNDED_ONE = 1.01
+"""Leaves room for a probability that rounding, in bfloat16 at worst, took over 1."""
+
 
 def dice_loss(input: Tensor, target: Tensor, *, smooth: float = 1.0) -> Tensor:
     """`1 - (2 Σ p y + smooth) / (Σ p² + Σ y² + smooth)`, for probabilities `p` and a mask `y`.
@@ -32,6 +35,8 @@ def tversky_loss(
     >>> tversky_loss(torch.tensor([1.0, 0.0]), torch.tensor([1.0, 1.0]), beta=0.5)
     tensor(0.2000)
     """
+    if not 0 <= beta <= 1:
+        raise ValueError(f"tversky_loss expected beta from 0 to 1, got {beta}.")
     p, y = _operands("tversky_loss", input, target)
     hits = (p * y).sum() + smooth
     misses = (1 - beta) * (p * (1 - y)).sum() + beta * ((1 - p) * y).sum()
@@ -54,12 +59,17 @@ def focal_loss(
     >>> focal_loss(torch.tensor([[0.5, 0.5]]), torch.tensor([1]))
     tensor(0.1733)
     """
+    _check_tensors("focal_loss", input, target)
     class_axis = min(1, input.ndim - 1)
     if target.ndim == input.ndim - 1 and not target.is_floating_point():
         indices = target.long().unsqueeze(class_axis)
         if indices.shape != input.narrow(class_axis, 0, 1).shape:
             raise _mismatch("focal_loss", input, target)
-        target = torch.zeros_like(input).scatter(class_axis, indices, 1.0)
+        try:
+            target = torch.zeros_like(input).scatter(class_axis, indices, 1.0)
+        except RuntimeError as error:
+            error.add_note("focal_loss takes class indices from 0 to C - 1, and ignores none")
+            raise
     scores, y = _operands("focal_loss", input, target)
     # A class masked out with a score of -inf must cost nothing, where 0 * -inf would be NaN.
     lowest = torch.finfo(scores.dtype).min
@@ -103,10 +113,19 @@ def contrastive_loss(
 
 
 def _operands(loss: str, input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    _check_tensors(loss, input, target)
     if input.shape != target.shape:
         raise _mismatch(loss, input, target)
     dtype = torch.promote_types(torch.result_type(input, target), torch.float32)
     return input.to(dtype), target.to(dtype)
+
+
+def _check_tensors(loss: str, input: Tensor, target: Tensor) -> None:
+    if not (isinstance(input, Tensor) and isinstance(target, Tensor)):
+        raise TypeError(
+            f"{loss} expected two tensors, got {type(input).__name__} and "
+            f"{type(target).__name__}. Convert with torch.as_tensor."
+        )
 
 
 def _mismatch(loss: str, input: Tensor, target: Tensor) -> ValueError:
@@ -117,8 +136,9 @@ def _mismatch(loss: str, input: Tensor, target: Tensor) -> ValueError:
 
 
 def _log(p: Tensor) -> Tensor:
-    """Finite, in value and gradient, at a probability of 0."""
-    return (p + torch.finfo(p.dtype).eps).log()
+    """Finite, in value and gradient, at a probability of 0. NaN for what is no probability."""
+    # Raw scores over 1 would otherwise cost nothing. Raising would make the host wait for a GPU.
+    return (p + torch.finfo(p.dtype).eps).log().masked_fill(p > _ROUNDED_ONE, torch.nan)
 
 
 def _focal_term(log_p: Tensor, gamma: float) -> Tensor:

@@ -176,3 +176,30 @@ def test_a_transpose_refuses_exactly_the_inputs_that_it_would_crop_away():
             else:
                 with pytest.raises(ValueError, match=r"ConvTranspose.*at least"):
                     layer(torch.ones(1, 1, n))
+
+
+@pytest.mark.parametrize(
+    ("layer", "name", "message"),
+    [
+        (rf.Conv, "weight", "mirror image"),
+        (rf.CrossCor, "kernel", "mirror image"),
+        (rf.Conv, "stride", "cannot change its stride"),
+    ],
+)
+def test_an_assignment_that_would_have_no_effect_is_refused(layer, name, message):
+    with pytest.raises(AttributeError, match=message):
+        setattr(layer(1, 1, (3,)), name, nn.Parameter(torch.ones(1, 1, 3)))
+
+
+@pytest.mark.parametrize(
+    ("options", "shape", "message"),
+    [
+        ({}, (2, 8, 8, 3), "movedim"),
+        ({}, (2, 3, 8, 8, 8), "length of kernel_size"),
+        ({}, (2, 3, 2, 8), "at least"),
+        ({"padding": 2, "padding_mode": "reflect"}, (2, 3, 2, 8), r"at least \(3, 3\)"),
+    ],
+)
+def test_a_wrong_input_is_explained(options, shape, message, device):
+    with pytest.raises(ValueError, match=message):
+        rf.Conv(3, 4, (3, 3), device=device, **options)(torch.ones(shape, device=device))

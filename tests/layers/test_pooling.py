@@ -83,3 +83,15 @@ def test_mistakes_are_named():
         rf.MaxPool((2, 2))(torch.ones(1, 1, 1, 4))
     with pytest.raises(ValueError, match=r"GlobalMeanPool.*\(2, 3\)"):
         rf.GlobalMeanPool()(torch.ones(2, 3))
+
+
+def test_a_dilated_window_of_padding_alone_sends_no_gradient(device):
+    x = torch.randn(2, 3, 1, 1, device=device, requires_grad=True)
+    y = rf.MaxPool((2, 2), stride=1, padding=1, dilation=2)(x)
+    assert y.isneginf().all() and not torch.autograd.grad(y.sum(), x)[0].any()
+
+
+@pytest.mark.parametrize("layer", [rf.MeanPool((2,)), rf.GlobalMeanPool()])
+def test_a_mean_of_integers_is_refused(layer):
+    with pytest.raises(TypeError, match="float"):
+        layer(torch.ones(1, 1, 4, dtype=torch.int64))

@@ -1,8 +1,10 @@
 import math
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 
 import refluent as rf
@@ -82,3 +84,16 @@ def test_outputsize_computes_nothing_and_changes_nothing():
 def test_outputsize_takes_indices_and_gives_nests():
     model = rf.Parallel(None, nn.Embedding(9, 4), rf.Dense(3, 2))
     assert rf.outputsize(model, torch.zeros(5, dtype=torch.long), (7, 3)) == ((5, 4), (7, 2))
+
+
+@pytest.mark.parametrize("init", [lambda w: w[0].zero_().sum().item() or None, lambda w: w * 0.1])
+def test_an_init_that_leaves_weights_unset_is_refused(init):
+    with pytest.raises(ValueError, match="set every weight"):
+        rf.Dense(2, 2, init=init)
+
+
+def test_dense_sees_a_pruned_or_parametrised_weight():
+    x = torch.randn(4, 3)
+    for change in (partial(prune.l1_unstructured, amount=0.5), parametrizations.orthogonal):
+        change(dense := rf.Dense(3, 3), "weight")
+        assert_close(dense(x), x @ dense.weight.T)

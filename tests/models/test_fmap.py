@@ -249,3 +249,63 @@ def test_numpy_arrays_become_tensors():
     assert [t.dtype for t in new_odd] == [torch.float32] * 3 + [torch.int64]
     new += 1
     assert torch.equal(transposed, new.T) and array[0, 0] == 0 and new_words is words
+
+
+def test_a_closure_over_a_layer_follows_the_copy():
+    layer, x = rf.Dense(2, 2, bias=False), torch.ones(2)
+    model = rf.Chain(layer, lambda y: y @ layer.weight)
+    assert_close(rf.fmap(doubled, model)(x), 4 * model(x))
+
+
+def test_rarer_containers_are_rebuilt():
+    class Labelled(tuple):
+        def __new__(cls, label, *items):
+            self = super().__new__(cls, items)
+            self.label = label
+            return self
+
+    one = torch.ones(1)
+    nest = [
+        types.MappingProxyType({"a": one}),
+        collections.ChainMap({}, {"a": one}),
+        torch.utils.data.Subset(torch.utils.data.TensorDataset(one), [0]),
+        Labelled("kept", one),
+    ]
+    proxy, chained, subset, labelled = rf.fmap(doubled, nest)
+    assert [x.item() for x in (proxy["a"], chained["a"], subset[0][0], labelled[0])] == [2] * 4
+    assert labelled.label == "kept" and one.item() == 1
+
+
+def test_equal_numbers_are_not_tied():
+    def is_number(node):
+        return isinstance(node, int)
+
+    assert rf.fmap(lambda a, b: a + b, [1, 1], [10, 20], exclude=is_number) == [11, 21]
+
+
+def test_a_parameter_keeps_its_class():
+    class Marked(nn.Parameter):
+        pass
+
+    assert type(rf.f64(Marked(torch.ones(1)))) is Marked
+
+
+def test_tensors_out_of_reach_are_pointed_out():
+    class Plain:
+        def __init__(self):
+            self.values = torch.ones(1)
+
+    for transfer in (rf.f64, functools.partial(rf.fmap, doubled)):
+        with pytest.warns(UserWarning, match="Plain at .* holds tensors"):
+            transfer({"plain": Plain()})
+
+
+def test_what_cannot_stand_for_a_module_is_refused():
+    model = rf.Dense(2, 2)
+    gradients = rf.gradient(lambda model: model(torch.ones(2)).sum(), model)
+    with pytest.raises(TypeError, match="one entry for each argument"):
+        rf.fmap(torch.sub, model, gradients)
+    with pytest.raises(ValueError, match="other"):
+        rf.fmap(torch.sub, model, gradients[0] | {"other": torch.ones(2)})
+    with pytest.raises(ValueError, match="bias"):
+        rf.fmap(torch.sub, rf.Dense(2, 2, bias=False), model)

@@ -117,3 +117,15 @@ def test_a_constant_row_of_a_jacobian_is_zero():
 def test_what_has_no_gradient_is_refused(f, argument, message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         rf.gradient(f, argument)
+
+
+@pytest.mark.parametrize("tracked", [False, True])
+def test_an_argument_that_is_overwritten_is_refused(tracked):
+    x = torch.ones(2, requires_grad=tracked) * 3
+    with pytest.raises(RuntimeError, match="clone it inside f"):
+        rf.gradient(lambda x: x.mul_(2).square().sum(), x)
+
+
+def test_a_transfer_inside_the_function_is_differentiated():
+    x = torch.tensor([1.0, 2.0])
+    assert rf.gradient(lambda x: rf.f64(x).square().sum(), x)[0].tolist() == [2, 4]

@@ -64,3 +64,14 @@ def test_large_half_precision_inputs_do_not_overflow(loss, device):
 def test_nothing_is_broadcast(loss):
     with pytest.raises(ValueError, match=rf"{loss.__name__}.*\(4, 1\), got \(4,\)"):
         loss(torch.rand(4, 1), torch.rand(4))
+
+
+@pytest.mark.parametrize("loss", [rf.focal_loss, rf.binary_focal_loss])
+def test_scores_given_as_probabilities_cost_nan(loss):
+    assert loss(torch.tensor([[3.0, 0.5]]), torch.tensor([[1.0, 0.0]])).isnan()
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_only_tensors_are_taken(loss):
+    with pytest.raises(TypeError, match="expected two tensors"):
+        loss(torch.ones(2), [1, 0])

@@ -2,6 +2,7 @@ import os
 import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from support.scripts import run_python
@@ -121,7 +122,7 @@ def test_the_wrong_file_is_refused_and_kept(checkpoint):
 
 def test_shorter_data_is_refused(checkpoint):
     finish(noisy_run(), checkpoint=checkpoint, callbacks=[lambda run: run.step == 4 and run.stop()])
-    with pytest.raises(ValueError, match="4 batches into an epoch, but the data has only 2"):
+    with pytest.raises(rf.LoadError, match="data of 6 batches, and the data now has 2"):
         finish(noisy_run() | {"data": DataLoader(NoisyPoints(), 11)}, checkpoint=checkpoint)
 
 
@@ -131,3 +132,30 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_weights(tmp_path):
     assert endings[-1] == "0" and endings.count("-9") >= 3
     assert_same(rf.load(tmp_path / "final"), rf.load(tmp_path / "undisturbed"))
     assert [path.name for path in tmp_path.glob("*checkpoint*")] == ["checkpoint"]
+
+
+def test_generators_in_a_model_and_in_a_collate_function(checkpoint):
+    class Jitter(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.generator = torch.Generator().manual_seed(3)
+
+        def forward(self, x):
+            return x + torch.rand(x.shape, generator=self.generator)
+
+    class Collate:
+        def __init__(self):
+            self.random = np.random.RandomState(3)
+
+        def __call__(self, items):
+            x, y = torch.utils.data.default_collate(items)
+            return x * self.random.rand(), y
+
+    def run():
+        arguments = noisy_run(collate_fn=Collate())
+        return arguments | {"model": rf.Chain(Jitter(), arguments["model"])}
+
+    expected, options = finish(run()), {"checkpoint": checkpoint, "checkpoint_every": 1}
+    with pytest.raises(Crash):
+        finish(run(), callbacks=crash_at(9), **options)
+    assert_same(finish(run(), **options), expected)

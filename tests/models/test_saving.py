@@ -251,3 +251,40 @@ def test_version_1_still_loads():
     assert optimizer.param_groups[0]["momentum"] == 0.9
     assert optimizer.state[model[0].kernel]["momentum_buffer"].tolist() == [[[9, 6]]]
     assert loaded["notes"] == {"step": 7, "sizes": (1, 2), "best": math.inf}
+
+
+@pytest.mark.parametrize(
+    ("saved", "dtype"), [(torch.tensor([1e6]), torch.float16), (torch.tensor([300]), torch.uint8)]
+)
+def test_values_that_the_target_cannot_hold_are_refused(saved, dtype, tmp_path):
+    rf.save(path := tmp_path / "file", {"x": saved})
+    assert_refused(path, {"x": torch.zeros(1, dtype=dtype)}, "beyond the range")
+
+
+def test_a_function_in_place_of_a_model_is_refused(tmp_path):
+    with pytest.raises(TypeError, match="call it"):
+        rf.save(path := tmp_path / "file", network)
+    rf.save(path, network())
+    with pytest.raises(rf.LoadError, match="call it"):
+        rf.load(path, network)
+
+
+def test_a_dict_of_results_may_have_grown(tmp_path):
+    rf.save(path := tmp_path / "file", {"x": torch.ones(1), "scores": {"a": 1.0, "b": 2.0}})
+    assert rf.load(path, {"x": torch.zeros(1), "scores": {}})["scores"] == {"a": 1, "b": 2}
+
+
+def test_a_function_in_a_state_survives_loading(tmp_path):
+    class Stateful(nn.Module):
+        def __init__(self, count):
+            super().__init__()
+            self.state = {"count": count, "function": math.sin}
+
+        def get_extra_state(self):
+            return self.state
+
+        def set_extra_state(self, state):
+            self.state = state
+
+    rf.save(path := tmp_path / "file", Stateful(3))
+    assert rf.load(path, Stateful(0)).state == {"count": 3, "function": math.sin}

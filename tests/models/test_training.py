@@ -168,3 +168,46 @@ def test_mistakes_are_named():
     for loss in (nn.MSELoss(), nn.functional.mse_loss):
         with pytest.raises(TypeError, match=r"takes \(input, target\)"):
             train(model, data, loss)
+
+
+def test_a_callback_that_leaves_the_model_in_eval_mode():
+    model, modes = rf.Chain(rf.Dense(2, 1), nn.Dropout()), []
+    model.register_forward_hook(lambda module, *_: modes.append(module[1].training))
+    train(model, batches(), callbacks=lambda: model.eval())
+    assert modes == [True] * 4
+
+
+def test_float16_does_not_skip_bad_gradients_for_ever():
+    def loss(model, x, y):
+        return (model(x) * 0).abs().sqrt().sum()
+
+    with pytest.raises(rf.NonFiniteError):
+        train(rf.Dense(2, 1), batches(40), loss, precision=torch.float16)
+
+
+def test_an_optimiser_of_another_copy_is_refused():
+    model = rf.Dense(2, 1)
+
+    def loss(_, x, y):
+        return squared_error(model, x, y)
+
+    with pytest.raises(ValueError, match="another copy"):
+        train(rf.cpu(model), batches(), loss, SGD(model.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"optimizer": SGD}, "got its class"),
+        ({"data": {"x": torch.ones(2)}}, "list of batches"),
+        ({"checkpoint": True}, "path of a file"),
+        ({"checkpoint": "."}, "is a folder"),
+        ({"checkpoint_every": 0.5}, "whole steps"),
+        ({"scheduler": lr_scheduler.StepLR}, "such as StepLR"),
+        ({"callbacks": rf.EarlyStopping}, "got the class"),
+        ({"callbacks": lambda model, loss: None}, "Run or nothing"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind(options, message):
+    with pytest.raises((TypeError, ValueError, OSError), match=message):
+        train(rf.Dense(2, 1), **{"data": batches()} | options)

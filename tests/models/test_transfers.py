@@ -116,3 +116,13 @@ def test_loaders_and_generators_convert_each_batch():
     for batches in (moved, moved, rf.to(rf.f64(batch for batch in loader), "meta")):
         kinds = [(b["x"].dtype, b["y"].dtype, b["y"].is_meta) for b in batches]
         assert kinds == [(torch.float64, torch.int64, True)] * 2
+
+
+def test_any_iterator_converts_each_batch():
+    assert next(rf.f64(zip([torch.ones(1)], [torch.ones(1)], strict=True)))[1].dtype == torch.double
+
+
+@pytest.mark.parametrize(("device", "message"), [("gpu", "'cuda'"), (nn.Tanh(), "in a tuple")])
+def test_what_is_no_device(device, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        rf.to(torch.ones(1), device)

@@ -1,6 +1,7 @@
 """Checks of arguments and inputs, whose errors name the layer."""
 
 import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -24,11 +25,16 @@ def check_callable(layer: str, name: str, value: Any) -> None:
             f"{layer} got the class {value.__name__} for {name}. "
             f"Pass an instance: {value.__name__}(...)."
         )
-    if not callable(value):
-        raise TypeError(
-            f"{layer} expected a module or a function for {name}, got {type(value).__name__}."
-            + (" Unpack it with * or **." if isinstance(value, list | tuple | dict) else "")
-        )
+    if callable(value):
+        return
+    remedy = ""
+    if name == "activation":
+        remedy = " Pass one such as torch.relu, and options such as stride and bias by keyword."
+    elif isinstance(value, Iterable) and not isinstance(value, str | Tensor):
+        remedy = " Unpack it with * or **."
+    raise TypeError(
+        f"{layer} expected a module or a function for {name}, got {type(value).__name__}.{remedy}"
+    )
 
 
 def can_inspect(layer: nn.Module, x: Any) -> bool:
@@ -60,14 +66,24 @@ def check_placement(
     if x.dtype == weight.dtype or (takes_halves and x.dtype in _HALVES):
         return
     if not (_autocasts(x) and _autocasts(weight)):
+        other_way = ", or the model with rf.f64 and the like" if x.is_floating_point() else ""
         raise TypeError(
             f"{signature(layer)} holds {weight.dtype}, but its input is {x.dtype}. "
-            f"Convert the input with x.to({weight.dtype}), or the model with rf.f32 and the like."
+            f"Convert the input with x.to({weight.dtype}){other_way}."
         )
 
 
-def shape_error(layer: nn.Module, expected: str, x: Tensor) -> ValueError:
-    return ValueError(f"{signature(layer)} expected {expected}, got shape {tuple(x.shape)}.")
+def shape_error(layer: nn.Module, expected: str, x: Tensor, remedy: str = "") -> ValueError:
+    message = f"{signature(layer)} expected {expected}, got shape {tuple(x.shape)}. {remedy}"
+    return ValueError(message.rstrip())
+
+
+def explain_failure(check: Callable[..., None], *arguments: Any) -> None:
+    """Raises what `check` finds in place of the error that PyTorch has just raised."""
+    try:
+        check(*arguments)
+    except (TypeError, ValueError) as error:
+        raise error from None
 
 
 def signature(layer: nn.Module) -> str:

@@ -1,17 +1,22 @@
 """Layers made of other layers."""
 
 import functools
+import itertools
 import operator
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from refluent._torch_private import module_tables
 from refluent.layers.checks import check_callable
 from refluent.layers.printing import PrintsAsConstructor, spelling
 
 Layer = Callable[..., Any]
+
+_NAME = re.compile(r"(?!\d+$)[^.]+")
 
 
 class Container(PrintsAsConstructor):
@@ -25,12 +30,13 @@ class Container(PrintsAsConstructor):
     def _extend(self, entries: Iterable[tuple[str | None, Layer]]) -> None:
         container = type(self).__name__
         for keyword, layer in entries:
-            if keyword is not None and (hasattr(self, keyword) or not keyword.isidentifier()):
+            if keyword is not None and (hasattr(self, keyword) or not _NAME.fullmatch(keyword)):
                 raise ValueError(
-                    f"{container} cannot name a layer {keyword!r}: the name must be an identifier "
-                    "that torch.nn.Module does not use already. Choose another."
+                    f"{container} cannot name a layer {keyword!r}: the name must be no number, "
+                    "have no dot, and be one that torch.nn.Module does not use. Choose another."
                 )
-            name = keyword or str(len(self._names))
+            numbers = map(str, itertools.count(len(self._names)))
+            name = keyword or next(number for number in numbers if number not in self._names)
             check_callable(container, f"layer {name}", layer)
             setattr(self, name, layer)
             self._names += (name,)
@@ -44,6 +50,8 @@ class Container(PrintsAsConstructor):
             if key not in self._names:
                 raise KeyError(f"{container} has no layer {key!r}, only {list(self._names)}.")
             return key
+        if not hasattr(key, "__index__"):
+            raise TypeError(f"{container} expected a layer's position or name, got {key!r}.")
         if not -len(self) <= key < len(self):
             raise IndexError(f"{container} has {len(self)} layers, and so no layer {key}.")
         return self._names[key]
@@ -55,7 +63,8 @@ class Container(PrintsAsConstructor):
         return len(self._names)
 
     def __iter__(self) -> Iterator[Layer]:
-        return iter([getattr(self, name) for name in self._names])
+        modules = module_tables(self)[2]
+        return iter([modules[n] if n in modules else getattr(self, n) for n in self._names])
 
     def __getitem__(self, key: int | str) -> Any:
         return getattr(self, self._name_of(key))
@@ -84,8 +93,9 @@ class Chain(Container):
     def forward(self, x: Any, /, *more: Any, **options: Any) -> Any:
         if not self._names and (more or options):
             raise TypeError("An empty Chain takes one input, which it returns.")
+        modules = module_tables(self)[2]  # Much quicker to read than the attributes.
         for position, name in enumerate(self._names):
-            layer = getattr(self, name)
+            layer = modules[name] if name in modules else getattr(self, name)
             try:
                 x = layer(x) if position else layer(x, *more, **options)
             except Exception as error:
@@ -148,7 +158,17 @@ class Parallel(Container):
                 f"Parallel with {len(layers)} layers expected one input, or one for each layer, "
                 f"got {len(inputs)}."
             )
-        return tuple(results) if self.connection is None else self.connection(*results)
+        if self.connection is None:
+            return tuple(results)
+        try:
+            return self.connection(*results)
+        except TypeError as error:
+            if not torch.compiler.is_compiling():
+                error.add_note(
+                    "Parallel's first argument is the connection, such as torch.add, which it "
+                    f"calls with one argument for each of its {len(results)} results"
+                )
+            raise
 
     def constructor_arguments(self) -> list[tuple[str | None, Any]]:
         return [(None, self.connection), *self._entries()]

@@ -11,8 +11,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from refluent.layers.checks import can_inspect, check_placement, integer, shape_error
-from refluent.layers.geometry import Geometry, Padding, PerAxis, Sizes, pad, per_axis, spell_sizes
+from refluent.layers.checks import check_placement, integer, shape_error
+from refluent.layers.geometry import (
+    Geometry,
+    Padding,
+    PerAxis,
+    Sizes,
+    Windowed,
+    pad,
+    per_axis,
+    spell_sizes,
+)
 from refluent.layers.weighted import Activation, Device, Initializer, Weighted
 
 _CORRELATE = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
@@ -21,10 +30,11 @@ _AXIS_NAMES = {1: "L", 2: "H, W", 3: "D, H, W"}
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
 
-class _Convolution(Weighted):
+class _Convolution(Weighted, Windowed):
     """The channels, geometry and checks that the three layers share."""
 
     transposed = False
+    _smallest_input: Sizes
 
     def __init__(
         self,
@@ -57,28 +67,49 @@ class _Convolution(Weighted):
         self.in_channels = inputs
         self.out_channels = outputs
         self.groups = groups
-        self.geometry = geometry
-        self.kernel_size = geometry.kernel_size
-        self.stride = geometry.stride
-        self.dilation = geometry.dilation
-        self.padding = geometry.padding
-        self._long_axes = [2 + axis for axis, size in enumerate(self.kernel_size) if size > 1]
+        self._set_geometry(geometry)
+        long_axes = tuple(2 + axis for axis, size in enumerate(self.kernel_size) if size > 1)
+        self._flipped_axes = long_axes if self.weight_name == "kernel" else ()
         self.register_load_state_dict_pre_hook(_refuse_mirrored_weights)
 
-    def _check_input(self, x: Tensor, weight: Tensor, smallest: Sizes) -> None:
-        if not can_inspect(self, x):
-            return
-        shape, rank = x.shape, len(smallest)
+    def __getattr__(self, name: str) -> Any:
+        if name in ("weight", "kernel") and name != self.weight_name:
+            raise self._no_such_parameter(name)
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("weight", "kernel") and name != self.weight_name:
+            raise self._no_such_parameter(name)
+        super().__setattr__(name, value)
+
+    def _no_such_parameter(self, name: str) -> AttributeError:
+        return AttributeError(
+            f"{type(self).__name__} has no {name!r}: its parameter is {self.weight_name!r}. A "
+            "true convolution's `kernel` is the mirror image of the `weight` of rf.CrossCor and "
+            "torch.nn's layers."
+        )
+
+    def _check_input(self, x: Tensor, weight: Tensor) -> None:
+        shape, smallest = x.shape, self._smallest_input
+        rank = len(smallest)
         if len(shape) - rank not in (1, 2) or shape[-rank - 1] != self.in_channels:
             axes = f"{self.in_channels}, {_AXIS_NAMES[rank]}"
-            raise shape_error(self, f"an input of shape (N, {axes}) or ({axes})", x)
+            expected = f"an input of shape (N, {axes}) or ({axes})"
+            raise shape_error(self, expected, x, self._remedy(shape))
         for axis in range(-rank, 0):
             if shape[axis] < smallest[axis]:
                 raise shape_error(self, f"spatial sizes of at least {smallest}", x)
         check_placement(self, x, weight)
 
-    def _flipped(self, kernel: Tensor) -> Tensor:
-        return kernel.flip(self._long_axes) if self._long_axes else kernel
+    def _remedy(self, shape: torch.Size) -> str:
+        rank = len(self.kernel_size)
+        if len(shape) - rank not in (1, 2):
+            return "The length of kernel_size sets the number of spatial axes."
+        if shape[-1] == self.in_channels:
+            return f"If its channels are last, pass x.movedim(-1, {-rank - 1})."
+        if self.in_channels == 1 and len(shape) == rank + 1:
+            return "If it is a batch with no channel axis, pass x.unsqueeze(1)."
+        return ""
 
     def _spell(self, *own_options: str) -> str:
         sizes = [str(self.in_channels), str(self.out_channels), str(self.kernel_size)]
@@ -121,7 +152,7 @@ class _Sliding(_Convolution):
             in_channels, out_channels, geometry, groups, activation, bias, init, device, dtype
         )
         self.padding_mode = padding_mode
-        self._smallest_input = geometry.smallest_input
+        self._smallest_input = _smallest_input(geometry, padding_mode)
         # The library pads with zeros, equally on both sides, for free. The rest takes a copy.
         zeros = padding_mode == "zeros"
         self._free_padding = tuple(min(pair) if zeros else 0 for pair in self.padding)
@@ -129,21 +160,17 @@ class _Sliding(_Convolution):
             (before - free, after - free)
             for (before, after), free in zip(self.padding, self._free_padding, strict=True)
         )
-        self._copies = any(map(any, self._copied_padding))
+        self._checks_first = self._copies = any(map(any, self._copied_padding))
 
-    def forward(self, x: Tensor) -> Tensor:
-        weight = getattr(self, self.weight_name)
-        self._check_input(x, weight, self._smallest_input)
-        if self.flips:
-            weight = self._flipped(weight)
+    def _transform(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if self._flipped_axes:
+            weight = weight.flip(self._flipped_axes)
         if self._copies:
             mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
             x = pad(x, self._copied_padding, mode)
         correlate = _CORRELATE[len(self.kernel_size)]
-        return self.activate(
-            correlate(
-                x, weight, self.bias, self.stride, self._free_padding, self.dilation, self.groups
-            )
+        return correlate(
+            x, weight, bias, self.stride, self._free_padding, self.dilation, self.groups
         )
 
     def extra_repr(self) -> str:
@@ -228,25 +255,32 @@ class ConvTranspose(_Convolution):
             *(_divide_cropping(*axis) for axis in axes), strict=True
         )
 
-    def forward(self, x: Tensor) -> Tensor:
-        kernel = self.kernel
-        self._check_input(x, kernel, self._smallest_input)
+    def _transform(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         y = _CORRELATE_TRANSPOSED[len(self.kernel_size)](
             x,
-            self._flipped(kernel),
-            self.bias,
+            weight.flip(self._flipped_axes) if self._flipped_axes else weight,
+            bias,
             self.stride,
             self._free_padding,
             self._free_extension,
             self.groups,
             self.dilation,
         )
-        return self.activate(pad(y, self._crop))
+        return pad(y, self._crop)
 
     def extra_repr(self) -> str:
         if self.geometry.same or not any(self.output_padding):
             return self._spell()
         return self._spell(f"output_padding={spell_sizes(self.output_padding)}")
+
+
+def _smallest_input(geometry: Geometry, padding_mode: str) -> Sizes:
+    """Reflecting and wrapping take their padding from the input, which must have enough of it."""
+    if padding_mode not in ("reflect", "circular"):
+        return geometry.smallest_input
+    edge = padding_mode == "reflect"
+    axes = zip(geometry.smallest_input, geometry.padding, strict=True)
+    return tuple(max(least, max(pair) + edge) for least, pair in axes)
 
 
 def _output_padding(geometry: Geometry, given: PerAxis) -> Sizes:

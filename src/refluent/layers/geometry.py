@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+import numpy as np
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from refluent.layers.checks import integer
@@ -13,6 +14,8 @@ PerAxis = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
 Sizes = tuple[int, ...]
 Pairs = tuple[tuple[int, int], ...]
+
+_SETTLED = ("kernel_size", "stride", "dilation", "padding", "padding_mode", "output_padding")
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Geometry:
         odd_cell_first: bool = True,
     ) -> "Geometry":
         """Reads a constructor's arguments. `odd_cell_first` settles an odd total for "same"."""
+        kernel_size, padding = _listed(kernel_size), _listed(padding)
         if not isinstance(kernel_size, Sequence) or not kernel_size:
             size = kernel_size if isinstance(kernel_size, int) else 3
             raise TypeError(
@@ -95,6 +99,26 @@ class Geometry:
         return options
 
 
+class Windowed(nn.Module):
+    """A layer with a geometry, which is settled once because its padding depends on all of it."""
+
+    def _set_geometry(self, geometry: Geometry) -> None:
+        self.geometry = geometry
+        self.kernel_size = geometry.kernel_size
+        self.stride = geometry.stride
+        self.dilation = geometry.dilation
+        self.padding = geometry.padding
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SETTLED and name in vars(self):
+            layer = type(self).__name__
+            raise AttributeError(
+                f"{layer} cannot change its {name}. Build a new {layer}, and give it this one's "
+                "state_dict."
+            )
+        super().__setattr__(name, value)
+
+
 def per_axis(layer: str, name: str, value: PerAxis, rank: int, least: int = 1) -> Sizes:
     """An int, or one for each axis, as a tuple of `rank` ints."""
     return tuple(integer(layer, name, entry, least) for entry in _entries(layer, name, value, rank))
@@ -110,7 +134,12 @@ def pad(x: Tensor, pairs: Pairs, mode: str = "constant", value: float | None = N
     return F.pad(x, amounts, mode, value) if any(amounts) else x
 
 
+def _listed(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | Tensor) else value
+
+
 def _entries(layer: str, name: str, value: Any, rank: int) -> Sequence[Any]:
+    value = _listed(value)
     if not isinstance(value, Sequence):
         return [value] * rank
     if len(value) != rank:

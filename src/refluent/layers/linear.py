@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from refluent.layers.checks import can_inspect, check_placement, integer, shape_error
+from refluent.layers.checks import check_placement, integer, shape_error
 from refluent.layers.weighted import Activation, Device, Initializer, Weighted
 
 
@@ -20,6 +20,7 @@ class Dense(Weighted):
     """
 
     weight: nn.Parameter
+    _checks_first = False
 
     def __init__(
         self,
@@ -39,13 +40,16 @@ class Dense(Weighted):
         self.in_features = inputs
         self.out_features = outputs
 
-    def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight
-        if can_inspect(self, x):
-            if x.ndim == 0 or x.shape[-1] != self.in_features:
-                raise shape_error(self, f"an input of shape (..., {self.in_features})", x)
-            check_placement(self, x, weight)
-        return self.activate(F.linear(x, weight, self.bias))
+    def _check_input(self, x: Tensor, weight: Tensor) -> None:
+        if x.ndim == 0 or x.shape[-1] != self.in_features:
+            remedy = "rf.outputsize finds the width that earlier layers give."
+            if x.shape[1:].numel() == self.in_features:
+                remedy = "Put torch.nn.Flatten() before it."
+            raise shape_error(self, f"an input of shape (..., {self.in_features})", x, remedy)
+        check_placement(self, x, weight)
+
+    def _transform(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x, weight, bias)
 
     def extra_repr(self) -> str:
         return self.spell_arguments([str(self.in_features), str(self.out_features)], [])
@@ -78,14 +82,14 @@ class Scale(Weighted):
         super().__init__(shape, shape if bias else None, activation, init, device, dtype)
         self.shape = shape
 
-    def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight
-        if can_inspect(self, x):
-            sizes = zip(reversed(self.shape), reversed(x.shape), strict=False)
-            if x.ndim < len(self.shape) or any(own not in (1, given) for own, given in sizes):
-                raise shape_error(self, f"an input whose last axes match {self.shape}", x)
-            check_placement(self, x, weight)
-        return self.activate(x * weight if self.bias is None else x * weight + self.bias)
+    def _check_input(self, x: Tensor, weight: Tensor) -> None:
+        sizes = zip(reversed(self.shape), reversed(x.shape), strict=False)
+        if x.ndim < len(self.shape) or any(own not in (1, given) for own, given in sizes):
+            raise shape_error(self, f"an input whose last axes match {self.shape}", x)
+        check_placement(self, x, weight)
+
+    def _transform(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return x * weight if bias is None else x * weight + bias
 
     def extra_repr(self) -> str:
         return self.spell_arguments(

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from refluent.layers.checks import can_inspect, shape_error
-from refluent.layers.geometry import Geometry, Padding, PerAxis, pad
+from refluent.layers.checks import can_inspect, shape_error, signature
+from refluent.layers.geometry import Geometry, Padding, PerAxis, Windowed, pad
 
 _MAX_POOL = {1: F.max_pool1d, 2: F.max_pool2d, 3: F.max_pool3d}
 # PyTorch's three-dimensional mean has no half precision on the CPU, and refuses small inputs.
 _MEAN_POOL = {1: F.avg_pool1d, 2: F.avg_pool2d}
 
 
-class _Pool(nn.Module):
+class _Pool(Windowed):
     def __init__(
         self,
         kernel_size: Sequence[int],
@@ -26,7 +26,7 @@ class _Pool(nn.Module):
         super().__init__()
         name = type(self).__name__
         stride = kernel_size if stride is None else stride
-        self.geometry = geometry = Geometry.parse(name, kernel_size, stride, dilation, padding)
+        geometry = Geometry.parse(name, kernel_size, stride, dilation, padding)
         if any(
             max(pair) >= span for pair, span in zip(geometry.padding, geometry.span, strict=True)
         ):
@@ -34,10 +34,7 @@ class _Pool(nn.Module):
                 f"{name} expected padding smaller than its window, {geometry.span}, so that no "
                 f"window holds padding alone; got {padding!r}."
             )
-        self.kernel_size = geometry.kernel_size
-        self.stride = geometry.stride
-        self.dilation = geometry.dilation
-        self.padding = geometry.padding
+        self._set_geometry(geometry)
         self._span = geometry.span
         self._smallest_input = geometry.smallest_input
         # PyTorch pads without a copy, but only equally and by at most half the kernel.
@@ -51,8 +48,9 @@ class _Pool(nn.Module):
         rank = len(self.kernel_size)
         if x.ndim not in (rank + 1, rank + 2):
             raise shape_error(self, f"an input of shape (N, C) or (C,) and {rank} more axes", x)
-        if any(n < least for n, least in zip(x.shape[-rank:], self._smallest_input, strict=True)):
-            raise shape_error(self, f"spatial sizes of at least {self._smallest_input}", x)
+        for axis, n in enumerate(x.shape[-rank:]):
+            if n < self._smallest_input[axis]:
+                raise shape_error(self, f"spatial sizes of at least {self._smallest_input}", x)
 
     def _windows(self, padded: Tensor, axis: int) -> Tensor:
         """A view in which a new last axis runs over each window along one spatial axis."""
@@ -88,14 +86,26 @@ class MaxPool(_Pool):
         rank = len(self.kernel_size)
         integers = isinstance(x, Tensor) and not x.is_floating_point()
         pool = None if integers else _MAX_POOL.get(rank)
-        if pool and self._free_padding:
+        if pool and self._free_padding and not self._may_step_over(x):
             return pool(x, self.kernel_size, self.stride, self._free_padding, self.dilation)
-        x = pad(x, self.padding, value=torch.iinfo(x.dtype).min if integers else -math.inf)
+        x = pad(x, self.padding, value=_lowest_integer(x.dtype) if integers else -math.inf)
         if pool:
             return pool(x, self.kernel_size, self.stride, 0, self.dilation)
         for axis in range(rank):
             x = self._windows(x, axis).max(-1).values
         return x
+
+    def _may_step_over(self, x: Tensor) -> bool:
+        """Whether a dilated window may hold padding alone.
+
+        With its own padding, PyTorch writes that window's gradient outside the channel.
+        """
+        if max(self.dilation) == 1:
+            return False
+        if not can_inspect(self, x):
+            return True
+        sizes = x.shape[-len(self.dilation) :]
+        return any(n < dilation for n, dilation in zip(sizes, self.dilation, strict=True))
 
 
 class MeanPool(_Pool):
@@ -120,6 +130,7 @@ class MeanPool(_Pool):
 
     def forward(self, x: Tensor) -> Tensor:
         self._check_input(x)
+        _refuse_integers(self, x)
         if self.count_include_pad:
             return self._mean(x)
         inside = x.new_ones(1, *x.shape[-len(self.kernel_size) :])
@@ -156,7 +167,19 @@ class GlobalMeanPool(nn.Module):
     """The mean over all spatial axes, from `(N, C, *sizes)` to `(N, C, 1, ...)`."""
 
     def forward(self, x: Tensor) -> Tensor:
+        _refuse_integers(self, x)
         return x.mean(_spatial_axes(self, x), keepdim=True)
+
+
+def _lowest_integer(dtype: torch.dtype) -> int:
+    return 0 if dtype == torch.bool else torch.iinfo(dtype).min
+
+
+def _refuse_integers(layer: nn.Module, x: Tensor) -> None:
+    if isinstance(x, Tensor) and not (x.is_floating_point() or x.is_complex()):
+        raise TypeError(
+            f"{signature(layer)} cannot hold a mean in {x.dtype}. Convert the input with x.float()."
+        )
 
 
 def _spatial_axes(layer: nn.Module, x: Tensor) -> list[int]:

@@ -27,7 +27,15 @@ def outputsize(model: Callable[..., Any], *inputs: Sequence[int] | Tensor) -> An
     # In a half-precision model, only the normalisation layers are wider than the input.
     dtype = min(dtypes, key=lambda dtype: dtype.itemsize, default=torch.get_default_dtype())
     with torch.no_grad(), torch.device("meta"):
-        result = shadow(*(_stand_in(x, dtype) for x in inputs))
+        stand_ins = [_stand_in(x, dtype) for x in inputs]
+        try:
+            result = shadow(*stand_ins)
+        except RuntimeError as error:
+            error.add_note(
+                "outputsize runs the model on floating-point tensors that have no values. For "
+                "indices, pass a tensor in place of the shape"
+            )
+            raise
     return fmap(lambda tensor: tensor.shape, result)
 
 

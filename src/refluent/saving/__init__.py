@@ -4,9 +4,10 @@ import os
 from typing import Any
 
 from refluent.saving import files
-from refluent.saving.contents import contents
+from refluent.saving.contents import contents, has_state
 from refluent.saving.files import LoadError
 from refluent.saving.restoring import restore
+from refluent.tree.nodes import is_code
 
 __all__ = ["LoadError", "load", "save"]
 
@@ -21,6 +22,11 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"save expected the path first, then the nest; got {type(path).__name__}.")
+    if is_code(tree) and not has_state(tree):
+        raise TypeError(
+            f"save expected a model or another nest, got {tree!r}, and does not save code. If it "
+            "builds the model, call it."
+        )
     files.write(path, contents(tree))
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from refluent.tree.mapping import optimized_tensors
-from refluent.tree.nest import Path, is_array, spell_path
+from refluent.tree.nest import Path, hides_tensors, is_array, spell_path
 from refluent.tree.nodes import is_code, kind_of
 
 SCALARS = bool | int | float | str | None
@@ -34,9 +34,9 @@ def contents(node: Any, path: Path = (), ancestors: frozenset[int] = frozenset()
         return contents(dict(node.state_dict()), path)
     if has_state(node):
         return contents(identity(node) | {"state": node.state_dict()}, path)
-    if is_code(node) or id(node) in ancestors:
-        return None
     kind = kind_of(node)
+    if (is_code(node) and not (kind is None and hides_tensors(node))) or id(node) in ancestors:
+        return None
     if kind is None:
         raise TypeError(
             f"Cannot save the {type(node).__name__} at {spell_path(path)} without pickle. Leave it "

@@ -52,7 +52,8 @@ def write(path: str | os.PathLike[str], plain: Any) -> None:
         try:
             safetensors.torch.save_file(encoder.tensors, partial, metadata)
         except safetensors.SafetensorError as error:
-            raise OSError(f"Cannot save {path}: {error}") from error
+            remedy = ". Put long lists and strings in tensors." if "header" in str(error) else ""
+            raise OSError(f"Cannot save {path}: {error}{remedy}") from error
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.chmod(mode)

@@ -1,11 +1,12 @@
 """Puts saved contents into a live nest: all of them, or none."""
 
 import contextlib
+import dataclasses
 import enum
 import functools
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from refluent.saving.contents import has_state, identity
+from refluent.saving.contents import SCALARS, SPELLED, has_state, identity, is_sequence
 from refluent.saving.files import LoadError
 from refluent.tree import cpu
 from refluent.tree.mapping import optimized_tensors
@@ -22,7 +23,7 @@ from refluent.tree.nodes import Kind, MutableKind, is_code, kind_of
 from refluent.tree.views import find_views
 
 
-@dataclass
+@dataclasses.dataclass
 class _Write:
     """A change to one object, with the means of undoing it."""
 
@@ -64,10 +65,11 @@ class _Plan:
         elif isinstance(like, enum.Enum):
             return self._member(like, saved, path)
         elif is_code(like) or id(like) in self._ancestors:
-            pass
+            if saved is not None:
+                raise self._misfit(path, like, saved)
         elif (kind := kind_of(like)) is not None:
             return self._add_container(kind, like, saved, path)
-        elif like is not None and (is_array(saved) or kind_of(saved)):
+        elif like is not None and not (_is_scalar(like) and _is_scalar(saved)):
             raise self._misfit(path, like, saved)
         else:
             return saved
@@ -84,8 +86,10 @@ class _Plan:
         if saved_kind is None:
             raise self._misfit(path, like, saved)
         children, saved_children = kind.children(like), saved_kind.children(saved)
-        if type(like) is type(saved) and _is_plain_data(like):
-            # A list of losses, say, may have grown since the program's start.
+        # A list of losses, say, may have grown since the program's start, and a dict of them too.
+        if isinstance(like, Mapping) and isinstance(saved, dict) and _is_plain_data(like):
+            children = {key: children.get(key) for key in (*saved_children, *children)}
+        elif _are_collections(like, saved) and _is_plain_data(like):
             children = {key: children.get(key) for key in saved_children}
         self._check_keys(children, saved_children, path)
         self._ancestors.add(id(like))
@@ -107,6 +111,7 @@ class _Plan:
             # What is left is a module's extra state, which is its own to judge.
             if id(tensor) in registered and not nn.parameter.is_lazy(tensor):
                 self._check_tensor(tensor, saved[name], (*path, name))
+        saved = _with_unsaved(saved, state)
         state.update(saved)  # This keeps the version numbers that PyTorch attaches to the dict.
         self._writes.append(_Write(path, module.state_dict, module.load_state_dict, state))
 
@@ -119,9 +124,10 @@ class _Plan:
                     f"at {spell_path(path)} it has the {aspect} {saved.get(aspect)}, where the "
                     f"target has {expected}."
                 )
+        state = _with_unsaved(saved["state"], like.state_dict())
         is_optimizer = isinstance(like, Optimizer)
         load = functools.partial(_load_optimizer, like) if is_optimizer else like.load_state_dict
-        self._writes.append(_Write(path, like.state_dict, load, saved["state"]))
+        self._writes.append(_Write(path, like.state_dict, load, state))
 
     def _check_tensor(self, target: Tensor, saved: Any, path: Path) -> None:
         if not is_array(saved):
@@ -133,6 +139,11 @@ class _Plan:
             raise self._error(
                 f"{spell_path(path)} is on the meta device, which holds no values. Call "
                 "to_empty(device=...) on the model first."
+            )
+        if not _fits(saved, target.dtype):
+            raise self._error(
+                f"at {spell_path(path)} it has values beyond the range of the target's "
+                f"{target.dtype}. Load it into {saved.dtype}."
             )
         self._tensors[path] = (target, saved)
 
@@ -149,6 +160,8 @@ class _Plan:
             problems.append(
                 "A `kernel` belongs to rf.Conv and a `weight` to rf.CrossCor, its mirror image."
             )
+        if missing and isinstance(saved.get("model"), dict) and "model" not in wanted:
+            problems.append('For its model alone: model.load_state_dict(rf.load(path)["model"]).')
         if problems:
             raise self._error(f"its structure is not the target's. {' '.join(problems)}")
 
@@ -189,6 +202,46 @@ class _Plan:
         return LoadError.of(self._file, reason)
 
 
+def _is_scalar(node: Any) -> bool:
+    return isinstance(node, SCALARS | SPELLED | np.generic)
+
+
+def _are_collections(like: Any, saved: Any) -> bool:
+    sets = isinstance(like, set | frozenset) and isinstance(saved, set)
+    return sets or (is_sequence(like) and is_sequence(saved))
+
+
+def _fits(saved: Tensor, dtype: torch.dtype) -> bool:
+    """Whether a cast would at most round, and neither wrap nor overflow."""
+    if saved.dtype == dtype or saved.is_sparse or (dtype.itemsize == 1 and dtype.is_floating_point):
+        return True
+    cast = saved.to(dtype)
+    if dtype.is_floating_point or dtype.is_complex:
+        # The lowest float32 is a common stand-in for -inf in a mask, and may become -inf.
+        overflowed = saved[cast.isinf()].to(torch.complex128).abs()
+        return bool((overflowed.isinf() | (overflowed == torch.finfo(torch.float32).max)).all())
+    return torch.equal(cast.double(), saved.double())
+
+
+def _with_unsaved(saved: Any, current: Any) -> Any:
+    """A saved state, with the functions, enums and records that a file cannot hold put back."""
+    if saved is None and is_code(current):
+        return current
+    if isinstance(current, enum.Enum):
+        return next((member for member in type(current) if member.value == saved), saved)
+    kind, saved_kind = kind_of(current), kind_of(saved)
+    if kind is None or saved_kind is None or isinstance(saved, set | Counter):
+        return saved
+    own = kind.children(current)
+    children = {k: _with_unsaved(v, own.get(k)) for k, v in saved_kind.children(saved).items()}
+    if not (dataclasses.is_dataclass(current) or hasattr(current, "_fields")):
+        kind, current = saved_kind, saved
+    if not isinstance(kind, MutableKind):
+        return kind.build(current, children)
+    kind.fill(shell := kind.shell(current), children)
+    return shell
+
+
 def _is_plain_data(node: Any) -> bool:
     def is_filled_in_place(part: Any) -> bool:
         return is_array(part) or has_state(part) or isinstance(part, torch.Generator)
@@ -222,4 +275,6 @@ def _list_some(names: list[str]) -> str:
 def _describe(node: Any) -> str:
     if is_array(node):
         return f"{node.dtype} of shape {tuple(node.shape)}"
+    if is_code(node):
+        return f"the code {node!r} (if it builds the model, call it)"
     return f"a value of type {type(node).__name__}"

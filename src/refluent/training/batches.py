@@ -67,11 +67,15 @@ class Batches:
             # Dealing out indices spares each process the loading of the others' batches.
             self.source, self._shard = dealt, False
 
-    def steps_per_epoch(self) -> int | None:
+    def count(self) -> int | None:
+        """How many batches this process goes through in an epoch, if that is known."""
         try:
-            batches = len(self.source) if isinstance(self.source, Sized) else None
+            return len(self.source) if isinstance(self.source, Sized) else None
         except TypeError:  # A loader over a stream has a `__len__` that raises.
             return None
+
+    def steps_per_epoch(self) -> int | None:
+        batches = self.count()
         return math.ceil(batches / self._processes.count) if batches and self._dealing else batches
 
     def epoch(self, index: int) -> Iterator[Share]:
@@ -85,8 +89,8 @@ class Batches:
         yield from self._weighted(self._own_batches())
         if self._dealing and seeded_alike:
             # An uneven last step must not make the processes shuffle the next epoch differently.
-            state = self._processes.from_main(randomness.capture(self.source, self._device))
-            randomness.restore(state, self.source, self._device)
+            state = self._processes.from_main(randomness.capture([self.source], self._device))
+            randomness.restore(state, [self.source], self._device)
 
     def _own_batches(self) -> Iterator[Any]:
         batches = iter(self.source)
@@ -130,11 +134,11 @@ class Batches:
 
     def _sample(self, loader: Any) -> str:
         """A fingerprint of a dataset that random augmentation does not disturb."""
-        own = randomness.capture(loader, self._device)
-        randomness.restore(self._processes.from_main(own), loader, self._device)
+        own = randomness.capture([loader], self._device)
+        randomness.restore(self._processes.from_main(own), [loader], self._device)
         size = len(loader.dataset)
         items = [loader.dataset[index] for index in range(0, size, max(1, size // 4))]
-        randomness.restore(own, loader, self._device)
+        randomness.restore(own, [loader], self._device)
         return _fingerprint([size, items])
 
 

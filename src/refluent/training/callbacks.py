@@ -77,6 +77,8 @@ class EarlyStopping:
 
     def after_epoch(self, run: Run) -> None:
         value = self._metric(run)
+        if value is None:
+            raise TypeError("EarlyStopping expected its metric to return a number, got None.")
         value = float(value.item() if hasattr(value, "item") else value)
         if self._sign * (self.best - value) > self.min_delta:
             self.best, self.epochs_since_best = value, 0
@@ -97,6 +99,10 @@ class Callbacks:
 
     def __init__(self, callbacks: Any) -> None:
         given = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
+        for callback in given:
+            if isinstance(callback, type):
+                name = callback.__name__
+                raise TypeError(f"train got the class {name} as a callback. Pass {name}(...).")
         self.after_epoch = [c.after_epoch for c in given if hasattr(c, "after_epoch")]
         self.after_step = [
             _given_the_run(c) for c in given if callable(c) or not hasattr(c, "after_epoch")
@@ -108,12 +114,20 @@ class Callbacks:
 def _given_the_run(f: Callable[..., R]) -> Callable[[Run], R]:
     """`f` as a function of the run, which it is given if it has a required parameter or `*args`."""
     if not callable(f):
-        raise TypeError(f"Expected a callback to be a function, got {type(f).__name__}.")
+        raise TypeError(
+            f"Expected a callback to be a function, got {type(f).__name__}. Pass the function "
+            "itself, not the result of calling it."
+        )
     try:
         parameters = list(inspect.signature(f).parameters.values())
     except ValueError:  # Some built-in functions have no signature.
         return f
     positional = [p for p in parameters if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
+    if sum(p.default is p.empty and p.kind != p.VAR_POSITIONAL for p in positional) > 1:
+        raise TypeError(
+            f"A callback takes the Run or nothing, but this one takes {inspect.signature(f)}. The "
+            "Run has the model, the optimizer, the loss, the step and the epoch."
+        )
     if any(p.default is p.empty for p in positional):
         return f
     return lambda run: f()

@@ -9,6 +9,7 @@ import torch
 
 from refluent.saving import LoadError, files, save
 from refluent.saving.restoring import restore
+from refluent.training.batches import Batches
 from refluent.training.processes import Processes
 from refluent.training.run import History, Run
 from refluent.tree.mapping import optimized_tensors
@@ -34,6 +35,7 @@ class Checkpoint:
         every: int | None,
         run: Run,
         processes: Processes,
+        batches: Batches,
         helpers: dict[str, Any],
     ) -> None:
         """`helpers` are the run's other objects with a state."""
@@ -41,6 +43,7 @@ class Checkpoint:
         self._every = every
         self._run = run
         self._processes = processes
+        self._batches = batches
         self._helpers = helpers
         self._saved_at = time.monotonic()
 
@@ -56,6 +59,7 @@ class Checkpoint:
             "epoch_losses": history.epoch_losses,
             "stopped_early": history.stopped_early,
             "batch": self._run.batch,
+            "batches": self._processes.gather(self._batches.count()),
             "random": self._processes.gather(random_states),
         }
         if self._processes.is_main:
@@ -86,6 +90,14 @@ class Checkpoint:
                 self._path,
                 f"it was written in mid-epoch by {writers} processes, and there are now "
                 f"{processes.count}. Finish the epoch with {writers}.",
+            )
+        counts: list[Any] = processes.gather(self._batches.count())
+        before = position["batches"]
+        if position["batch"] and None not in (*before, *counts) and before != counts:
+            raise LoadError.of(
+                self._path,
+                f"it was written in mid-epoch with data of {sum(before)} batches, and the data now "
+                f"has {sum(counts)}. Resume with the same data and batch size.",
             )
         restore(self._objects(), saved, self._path)
         losses = position["losses"].tolist()

@@ -3,6 +3,7 @@
 import itertools
 import os
 import statistics
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -62,7 +63,9 @@ def train(
 
     >>> train(lambda m, x, y: F.mse_loss(m(x), y), model, loader, optimizer, epochs=3).epoch_losses
     """
-    checks.check_arguments(loss, data, optimizer, epochs, checkpoint_every, clip_norm, precision)
+    checks.check_arguments(loss, model, data, optimizer, epochs, clip_norm, precision)
+    checks.check_checkpoint(checkpoint, checkpoint_every)
+    checks.check_trains_model(model, optimizer)
     checks.check_schedulers(optimizer, scheduler, epoch_scheduler)
     checks.check_not_sharded(model)
     device = optimized_tensors(optimizer)[0].device
@@ -75,7 +78,9 @@ def train(
         run, processes, device, batches, updater, Callbacks(callbacks), scheduler, epoch_scheduler
     )
     if checkpoint is not None:
-        loop.checkpoint = Checkpoint(checkpoint, checkpoint_every, run, processes, loop.helpers())
+        loop.checkpoint = Checkpoint(
+            checkpoint, checkpoint_every, run, processes, batches, loop.helpers()
+        )
     modules = all_modules(model)
     modes = [module.training for module in modules]
     try:
@@ -100,6 +105,7 @@ class _Loop:
 
     def __post_init__(self) -> None:
         self._outermost_modules = outermost_modules(self.run.model)
+        self._random_sources = (self.batches.source, *all_modules(self.run.model))
         self._epoch_start = self._random_state()
 
     def helpers(self) -> dict[str, Any]:
@@ -121,7 +127,9 @@ class _Loop:
         else:
             self._restart_workers()
             self._epoch_start = resumed.at_epoch_start
-            randomness.restore(resumed.at_epoch_start, self.batches.source, self.device)
+            randomness.restore(resumed.at_epoch_start, self._random_sources, self.device)
+            if progress and run.is_main:
+                self._announce_resumption(epochs)
         shown = progress and run.is_main and run.epoch < epochs and not run.history.stopped_early
         total = self._total_steps(epochs)
         with tqdm(total=total, initial=run.step, unit="step", disable=not shown) as bar:
@@ -130,6 +138,18 @@ class _Loop:
                 if resumed and run.batch:
                     self._skip_done_batches(shares, resumed)
                 self._run_epoch(shares, epochs, bar)
+
+    def _announce_resumption(self, epochs: int) -> None:
+        run = self.run
+        news = f"Resuming from the checkpoint, after step {run.step}."
+        if run.history.stopped_early:
+            news = "The checkpoint's run was stopped for good. Delete the file to train afresh."
+        elif run.epoch >= epochs:
+            news = (
+                f"The checkpoint already has {run.epoch} epoch(s), so there is nothing to train. "
+                "Raise epochs, which counts from the run's start, or delete the file."
+            )
+        tqdm.write(news, sys.stderr)
 
     def _run_epoch(self, shares: Iterator[Share], epochs: int, bar: tqdm) -> None:
         run = self.run
@@ -161,8 +181,20 @@ class _Loop:
             self.scheduler.step()
         run.history.losses.append(loss)
         run.batch += 1
-        for callback in self.callbacks.after_step:
-            callback(run)
+        self._call(self.callbacks.after_step)
+
+    def _call(self, callbacks: list[Callable[[Run], Any]]) -> None:
+        """Undoes a callback's `model.eval()` part by part, as `train()` would thaw frozen parts."""
+        if not callbacks:
+            return
+        modes = [(m, [(p, p.training) for p in m.modules()]) for m in self._outermost_modules]
+        for callback in callbacks:
+            callback(self.run)
+        for module, parts in modes:
+            if parts[0][1] and not module.training:
+                module.train()
+                for part, mode in parts:
+                    part.training = mode
 
     def _finish_epoch(self) -> None:
         run = self.run
@@ -179,8 +211,7 @@ class _Loop:
             self.epoch_scheduler.step(mean)
         elif self.epoch_scheduler:
             self.epoch_scheduler.step()
-        for callback in self.callbacks.after_epoch:
-            callback(run)
+        self._call(self.callbacks.after_epoch)
         self._settle_requests()
         self._epoch_start = self._random_state()
         self._save()
@@ -209,7 +240,7 @@ class _Loop:
                 f"The checkpoint is {self.run.batch} batches into an epoch, but the data has only "
                 f"{skipped}. Resume with the same data and batch size."
             )
-        randomness.restore(resumed.now, self.batches.source, self.device)
+        randomness.restore(resumed.now, self._random_sources, self.device)
 
     def _restart_workers(self) -> None:
         """A loader that keeps its workers draws their seed once, in the first epoch."""
@@ -222,7 +253,7 @@ class _Loop:
             iter(self.batches.source)
 
     def _random_state(self) -> dict[str, Any]:
-        return randomness.capture(self.batches.source, self.device)
+        return randomness.capture(self._random_sources, self.device)
 
     def _save(self) -> None:
         if self.checkpoint:

@@ -13,10 +13,13 @@ from refluent._torch_private import NormWithStatistics, copy_all
 from refluent.compiler.errors import RefluentError
 from refluent.gradients import being_differentiated, check_scalar
 from refluent.training.batches import Share
+from refluent.training.checks import MOVE_TOGETHER
 from refluent.training.processes import Processes
 from refluent.training.run import Run
 from refluent.tree.mapping import optimized_tensors
 from refluent.tree.nest import all_modules
+
+_LOWEST_LOSS_SCALE = torch.finfo(torch.float16).smallest_normal
 
 
 class NonFiniteError(RefluentError, FloatingPointError):
@@ -73,21 +76,23 @@ class Updater:
         gradients = [p.grad for p in parameters if p.grad is not None]
         if not gradients:
             raise ValueError(
-                "The loss gave no gradient to any of the optimiser's parameters. rf.gpu, rf.f16 "
-                "and the like return copies: make the optimiser afterwards, or move both at once, "
-                "as in `model, optimizer = rf.gpu((model, optimizer))`."
+                f"The loss gave no gradient to any of the optimiser's parameters. {MOVE_TOGETHER}"
             )
         self.scaler.unscale_(optimizer)
         values = [g.coalesce().values() if g.is_sparse else g for g in gradients]
         largest = nn.utils.get_total_norm([v for v in values if v.numel()], math.inf)
         (total,) = self._processes.sum(own_loss.item() * share.weight)
         loss, gradients_finite = total / self._processes.count, math.isfinite(largest.item())
-        if not math.isfinite(loss) or not (gradients_finite or self.scaler.is_enabled()):
+        if not math.isfinite(loss) or not (gradients_finite or self._may_have_overflowed()):
             copy_all(statistics, self._statistics)
             raise self._non_finite(loss)
         if self._clip_norm is not None and gradients_finite:
             nn.utils.clip_grads_with_norm_(parameters, self._clip_norm, _norm(values))
         return loss, gradients_finite
+
+    def _may_have_overflowed(self) -> bool:
+        """Whether a lower loss scale might help. Otherwise every later step would be skipped."""
+        return self.scaler.is_enabled() and self.scaler.get_scale() > _LOWEST_LOSS_SCALE
 
     def _forward_and_backward(self, share: Share) -> Tensor:
         if share.arguments is None:
@@ -105,6 +110,11 @@ class Updater:
                     f"In step {self._run.step + 1} of train, which called loss(model, *batch) with "
                     f"a batch of {len(share.arguments)} part(s)"
                 )
+                if isinstance(error, TypeError) and "positional argument" in str(error):
+                    error.add_note(
+                        "The loss takes the model first, and data gives whole batches: for one "
+                        "batch of x and y, pass [(x, y)]"
+                    )
                 raise
             check_scalar("the loss", loss)
             if not loss.requires_grad:
@@ -133,6 +143,11 @@ class Updater:
             "training stopped before that update. Check the batch, lower the learning rate, or "
             "find the operation with torch.autograd.detect_anomaly()."
         )
+        if any(p.dtype == torch.float16 for p in optimized_tensors(run.optimizer)):
+            error.add_note(
+                "Float16 weights overflow easily, and Adam's eps rounds to 0 in them. Keep them in "
+                "float32, and pass precision=torch.float16"
+            )
         error.step = run.step + 1
         return error
 

@@ -15,6 +15,11 @@ UNLISTED = object()
 
 def counterparts(nest: Nest, other: Any) -> dict[int, Any]:
     """The node of `other` at the first place of each tensor and each stopped node of `nest`."""
+    if isinstance(nest.root, nn.Module) and type(other) is tuple:
+        raise TypeError(
+            "fmap got a tuple beside a module. rf.gradient returns one entry for each argument: "
+            "write `(grads,) = rf.gradient(f, model)`."
+        )
     matcher = _Matcher(nest)
     matcher.match(nest.root, other, ())
     for key, leaf in nest.leaves.items():
@@ -38,9 +43,16 @@ class _Matcher:
         branch, other_kind = self.nest.branches.get(id(node)), kind_of(other)
         if branch is None or other_kind is None:
             return
+        node = branch.node
         if isinstance(node, nn.Module) and isinstance(other, Mapping):
-            self._match_by_name(node, other)
+            self._match_by_name(node, other, path)
             return
+        if isinstance(node, nn.Module) and isinstance(other, nn.Module):
+            own, theirs = (
+                dict(m.named_parameters(recurse=False, remove_duplicate=False))
+                for m in (node, other)
+            )
+            self._check_nothing_extra(own, theirs, path)
         children, others = branch.children, other_kind.children(other)
         if isinstance(node, list | tuple | dict):
             self._check_nothing_extra(children, others, path)
@@ -52,10 +64,12 @@ class _Matcher:
             if other_key in others:
                 self.match(child, others[other_key], (*path, key))
 
-    def _match_by_name(self, module: nn.Module, named: Mapping[str, Any]) -> None:
+    def _match_by_name(self, module: nn.Module, named: Mapping[str, Any], path: Path) -> None:
         """Lets a dict like `named_parameters()` or `state_dict()` stand for a module."""
         parameters = dict(module.named_parameters(remove_duplicate=False))
         buffers = dict(module.named_buffers(remove_duplicate=False))
+        if not named.keys() <= parameters.keys() | buffers.keys():
+            self._check_nothing_extra(parameters | buffers | module.state_dict(), named, path)
         for name, tensor in (parameters | buffers).items():
             if name in named:
                 self.found.setdefault(id(tensor), named[name])

@@ -1,14 +1,17 @@
 """Rebuilds a nest with new tensors, keeping its ties and its parameters."""
 
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from refluent.tree.alongside import UNLISTED, counterparts
-from refluent.tree.nest import Nest, as_tensor, is_array, spell_path
+from refluent.tree.nest import Leaf, Nest, as_tensor, hides_tensors, is_array, spell_path
+from refluent.tree.nodes import is_code
 from refluent.tree.views import View, find_views
 
 
@@ -31,11 +34,13 @@ def fmap(
     >>> fmap(torch.add, {"a": torch.ones(2), "name": "x"}, {"a": torch.ones(2)})
     {'a': tensor([2., 2.]), 'name': 'x'}
     """
-    if not callable(f) or (exclude is not None and not callable(exclude)):
+    swapped = isinstance(f, nn.Module) and is_code(tree)
+    if swapped or not callable(f) or (exclude is not None and not callable(exclude)):
         raise TypeError(
             "fmap expected a function first, then the nest, and a function for exclude."
         )
     nest = Nest(tree, stop=exclude)
+    warn_of_hidden_tensors(foreign_objects(nest).values())
     alongside = [counterparts(nest, other) for other in others]
 
     def apply(key: int, node: Any) -> Any:
@@ -46,6 +51,10 @@ def fmap(
             return f(node, *arguments)
         except Exception as error:
             error.add_note(f"In fmap, at {spell_path(nest.leaves[key].path)}")
+            if any(argument is None for argument in arguments):
+                error.add_note(
+                    "Another nest has None there, as a gradient has for a frozen parameter"
+                )
             raise
 
     tensors = arrays_as_tensors(nest)
@@ -57,6 +66,31 @@ def fmap(
         if key in nest.stopped and key not in tensors:
             results[key] = apply(key, leaf.node)
     return nest.rebuild(results)
+
+
+def foreign_objects(nest: Nest) -> dict[int, Leaf]:
+    """The leaves that are objects of other kinds, less those that are some module's own affair."""
+    plain = Tensor | np.ndarray | int | float | str | None
+    leaves = {
+        key: leaf
+        for key, leaf in nest.leaves.items()
+        if not isinstance(leaf.node, plain) and key not in nest.stopped
+    }
+    if leaves and nest.instances(nn.Module):
+        outside = Nest(nest.root, stop=lambda node: isinstance(node, nn.Module)).leaves
+        return {key: leaf for key, leaf in leaves.items() if key in outside}
+    return leaves
+
+
+def warn_of_hidden_tensors(leaves: Iterable[Leaf]) -> None:
+    for leaf in leaves:
+        if hides_tensors(leaf.node):
+            warnings.warn(
+                f"The {type(leaf.node).__name__} at {spell_path(leaf.path)} holds tensors, but is "
+                "no nest, so they are left as they are. Make it a dataclass, a dict or a "
+                "torch.nn.Module; for a dataset, pass its DataLoader.",
+                stacklevel=3,
+            )
 
 
 def arrays_as_tensors(nest: Nest) -> dict[int, Tensor]:
@@ -126,6 +160,8 @@ def _trainable_like(original: Tensor, result: Any) -> Any:
     if not isinstance(original, nn.Parameter):
         return result.detach().requires_grad_(requires_grad)
     parameter = nn.Parameter(result.detach(), requires_grad)
+    if type(parameter) is nn.Parameter and issubclass(type(original), nn.Parameter):
+        parameter.__class__ = type(original)
     vars(parameter).update(vars(original))
     return parameter
 

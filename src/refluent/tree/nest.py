@@ -1,13 +1,16 @@
 """A nest taken apart once, so that it can be searched and rebuilt."""
 
-from collections.abc import Callable, Hashable
+import inspect
+from collections.abc import Callable, Hashable, ItemsView, ValuesView
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from refluent.tree import closures
 from refluent.tree.nodes import Children, Kind, MutableKind, kind_of
 
 T = TypeVar("T")
@@ -31,11 +34,19 @@ class Leaf:
     """The first place where it was met."""
 
 
+@dataclass
+class _Repeat:
+    """Gives an identity to a further place of one number or string, which Python often shares."""
+
+    value: Any
+
+
 class Nest:
     """The branches and leaves under `root`, each under its `id`, so that shared ones appear once.
 
     Nodes for which `stop(node)` holds are leaves, whatever they contain, and are listed in
     `stopped`. A module's own machinery is not put to `stop`, though what it holds is.
+    Numbers, strings and tuples of them are put to it at each of their places.
     """
 
     def __init__(self, root: Any, stop: Callable[[Any], bool] | None = None) -> None:
@@ -46,24 +57,29 @@ class Nest:
         self._stop = stop
         self._visit(root, ())
 
-    def _visit(self, node: Any, path: Path, machinery: bool = False) -> None:
+    def _visit(self, node: Any, path: Path, machinery: bool = False) -> Any:
+        """Lists `node`, and returns the object under whose `id` it is listed."""
+        listed = node
         if id(node) in self.branches or id(node) in self.leaves:
-            return
+            if machinery or not (self._stop and _is_value(node)):
+                return node
+            listed = _Repeat(node)
         kind = kind_of(node)
         if machinery and kind is None:
-            return
+            return node
         if self._stop and not machinery and self._stop(node):
-            self.stopped.add(id(node))
+            self.stopped.add(id(listed))
             kind = None
         if kind is None:
-            self.leaves[id(node)] = Leaf(node, path)
-            return
+            self.leaves[id(listed)] = Leaf(node, path)
+            return listed
         children = kind.children(node)
-        self.branches[id(node)] = Branch(node, kind, children)
+        self.branches[id(listed)] = Branch(node, kind, children)
         for key, child in children.items():
             if isinstance(key, Tensor | nn.Module):  # As in an optimiser's state.
                 self._visit(key, (*path, key))
-            self._visit(child, (*path, key), is_machinery(node, key))
+            children[key] = self._visit(child, (*path, key), is_machinery(node, key))
+        return listed
 
     def instances(self, of_type: type[T]) -> list[T]:
         """The branches of a type, outermost first."""
@@ -78,17 +94,27 @@ class Nest:
 
     def _build(self, node: Any, built: dict[int, Any], machinery: bool = False) -> Any:
         branch = self.branches.get(id(node))
-        if branch is None:
-            return node if machinery else built.get(id(node), node)
+        if branch is None and machinery:
+            return node
         if id(node) in built:
             return built[id(node)]
+        if isinstance(node, FunctionType) and id(node) not in self.stopped:
+            return closures.redirect(node, self._is_part, lambda x: self._build(x, built), built)
+        if branch is None:
+            return node.value if isinstance(node, _Repeat) else node
         if isinstance(branch.kind, MutableKind):
             built[id(node)] = shell = branch.kind.shell(node)
             branch.kind.fill(shell, self._build_children(branch, built))
             return shell
         children = self._build_children(branch, built)
         # A cycle through a mutable child may have built this node in the meantime.
-        return built.setdefault(id(node), branch.kind.build(node, children))
+        return built.setdefault(id(node), branch.kind.build(branch.node, children))
+
+    def _is_part(self, node: Any) -> bool:
+        """Whether `node` is one of the nest's tensors, modules or other mutable objects."""
+        if isinstance(node, Tensor):
+            return id(node) in self.leaves
+        return id(node) in self.branches and isinstance(self.branches[id(node)].kind, MutableKind)
 
     def _build_children(self, branch: Branch, built: dict[int, Any]) -> Children:
         children = {}
@@ -96,6 +122,22 @@ class Nest:
             new_key = self._build(key, built) if isinstance(key, Tensor | nn.Module) else key
             children[new_key] = self._build(child, built, is_machinery(branch.node, key))
         return children
+
+
+def _is_value(node: Any) -> bool:
+    if isinstance(node, tuple):
+        return all(map(_is_value, node))
+    return isinstance(node, int | float | complex | str | bytes | np.generic | None)
+
+
+def hides_tensors(leaf: Any) -> bool:
+    """Whether an object that nests do not enter has tensors in it."""
+    if is_array(leaf) or inspect.isroutine(leaf) or inspect.isclass(leaf) or inspect.ismodule(leaf):
+        return False
+    if isinstance(leaf, ValuesView | ItemsView):
+        return bool(Nest(list(leaf)).tensors())
+    inside = getattr(leaf, "__dict__", None)
+    return bool(inside and Nest(inside).tensors())
 
 
 def outermost_modules(tree: Any) -> list[nn.Module]:

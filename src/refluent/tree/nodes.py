@@ -3,16 +3,16 @@
 import copy
 import dataclasses
 import functools
-from collections import UserDict, UserList, deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Hashable
-from types import MethodType, SimpleNamespace
+from types import MappingProxyType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import TensorDataset
+from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
 from refluent import _torch_private
 
@@ -46,7 +46,20 @@ class _Tuple(Kind):
     def build(self, node: Any, children: Children) -> Any:
         if hasattr(node, "_make"):
             return node._make(children.values())
+        if isinstance(node, tuple) and hasattr(node, "__dict__"):
+            # A subclass's own constructor may take anything.
+            built = tuple.__new__(type(node), children.values())
+            vars(built).update(vars(node))
+            return built
         return type(node)(tuple(children.values()))
+
+
+class _ReadOnlyDict(Kind):
+    def children(self, node: Any) -> Children:
+        return dict(node)
+
+    def build(self, node: Any, children: Children) -> Any:
+        return MappingProxyType(children)
 
 
 class _Method(Kind):
@@ -81,6 +94,12 @@ class _Collection(MutableKind):
 class _Dict(MutableKind):
     def children(self, node: Any) -> Children:
         return dict(node.items())
+
+    def shell(self, node: Any) -> Any:
+        shell = super().shell(node)
+        if getattr(node, "__dict__", None) is node:  # Its keys are its attributes.
+            shell.__dict__ = shell
+        return shell
 
     def fill(self, shell: Any, children: Children) -> None:
         for key in [key for key in shell if key not in children]:
@@ -139,7 +158,9 @@ _OBJECT = _Object()
 _KINDS: list[tuple[Any, Kind]] = [
     (nn.Module | _torch_private.WrappedHook, _Stateful()),
     (Optimizer, _Optimizer()),
-    (LRScheduler | SimpleNamespace | TensorDataset, _OBJECT),
+    (LRScheduler | SimpleNamespace | ChainMap, _OBJECT),
+    (TensorDataset | Subset | ConcatDataset | StackDataset, _OBJECT),
+    (MappingProxyType, _ReadOnlyDict()),
     (dict | UserDict, _Dict()),
     (list | set | deque | UserList, _Collection()),
     (tuple | frozenset, _Tuple()),

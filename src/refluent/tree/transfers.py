@@ -1,10 +1,10 @@
 """Copies of nests on another device or in another precision."""
 
 import functools
+import io
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from types import GeneratorType
 from typing import Any, TypeVar
 
 import torch
@@ -14,7 +14,13 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from refluent._torch_private import NormWithStatistics
-from refluent.tree.mapping import arrays_as_tensors, map_tensors, optimized_tensors
+from refluent.tree.mapping import (
+    arrays_as_tensors,
+    foreign_objects,
+    map_tensors,
+    optimized_tensors,
+    warn_of_hidden_tensors,
+)
 from refluent.tree.nest import Nest
 from refluent.tree.views import find_views
 
@@ -29,9 +35,7 @@ def to(tree: T, device: torch.device | str | int | torch.dtype) -> T:
 
     >>> model, optimizer = to((model, optimizer), "cpu")
     """
-    if isinstance(device, torch.dtype) and not device.is_floating_point:
-        raise TypeError(f"rf.to casts only between floating-point dtypes, got {device}.")
-    target = device if isinstance(device, torch.dtype) else torch.device(device)
+    target = _target(device)
     nest = Nest(tree)
     tensors = arrays_as_tensors(nest)
     exceptions = _exceptions(nest, target)
@@ -53,11 +57,13 @@ def to(tree: T, device: torch.device | str | int | torch.dtype) -> T:
     for key in leaves:
         if not nn.parameter.is_lazy(tensors[key]) and (grad := tensors[key].grad) is not None:
             results[key].grad = convert(key, grad.detach())
+    foreign = foreign_objects(nest)
     for key, leaf in nest.leaves.items():
         if isinstance(leaf.node, DataLoader | MovedLoader):
             results[key] = MovedLoader(leaf.node, functools.partial(to, device=target))
-        elif isinstance(leaf.node, GeneratorType):
+        elif key in foreign and _is_stream(leaf.node):
             results[key] = (to(batch, target) for batch in leaf.node)
+    warn_of_hidden_tensors(leaf for key, leaf in foreign.items() if key not in results)
     copy = nest.rebuild(results)
     if nest.instances(nn.RNNBase):
         for layer in Nest(copy).instances(nn.RNNBase):
@@ -125,6 +131,25 @@ class MovedLoader:
 @functools.cache
 def _warn_of_no_gpu() -> None:
     warnings.warn("rf.gpu found no GPU that PyTorch can use; staying on the CPU.", stacklevel=3)
+
+
+def _target(device: Any) -> torch.device | torch.dtype:
+    if isinstance(device, torch.dtype):
+        if not device.is_floating_point:
+            raise TypeError(f"rf.to casts only between floating-point dtypes, got {device}.")
+        return device
+    if not isinstance(device, torch.device | str | int):
+        raise TypeError(
+            f"rf.to expected the nest and then a device, got {type(device).__name__} for the "
+            "device. To move several things, put them in a tuple."
+        )
+    if device in ("gpu", "rocm", "hip"):
+        raise ValueError("PyTorch calls NVIDIA and AMD GPUs 'cuda'. Pass that, or call rf.gpu.")
+    return torch.device(device)
+
+
+def _is_stream(node: Any) -> bool:
+    return isinstance(node, Iterator) and not isinstance(node, io.IOBase)
 
 
 def _cast_dtype(current: torch.dtype, wanted: torch.dtype) -> torch.dtype:
