@@ -1,4 +1,4 @@
-"""The on-disk cache of machine code, shared by every back end and every process of one user.
+"""The on-disk cache of compiled code, shared by every back end and every process of one user.
 
 An entry appears whole, by a rename, and carries a checksum, so processes need no lock and a damaged
 entry is simply built again. Entries are code that will run: they are written for their user's eyes

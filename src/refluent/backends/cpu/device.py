@@ -11,6 +11,7 @@ from refluent.backends.cpu.launch import Launcher
 from refluent.backends.cpu.runtime import runtime
 from refluent.backends.cpu.toolchain import Toolchain, find_toolchain
 from refluent.backends.cpu.usage import Usage
+from refluent.backends.remembering import remembered
 from refluent.compiler.ir import MOST_THREADS, Function
 
 # The code is vectors already, so higher levels would mostly cost time to compile.
@@ -52,9 +53,13 @@ class CpuTarget(Target):
         return self.compile_variant(usage, Variant(None if usage.needs_single_threads else 0))
 
     def compile_variant(self, usage: Usage, variant: Variant) -> Compiled:
-        source, toolchain = print_kernel(usage, variant, self.lanes), self.toolchain
+        source, toolchain = remembered(_source, usage.kernel, variant, self.lanes), self.toolchain
         optimisation = _OPTIMISATION + _GCC_OPTIMISATION * toolchain.is_gcc
         return Compiled(source, toolchain.compile(source, optimisation))
+
+
+def _source(kernel: Function, variant: Variant, lanes: int) -> str:
+    return print_kernel(Usage(kernel), variant, lanes)
 
 
 class CpuDevice(Device):

@@ -12,6 +12,7 @@ import torch
 
 from refluent.backends.cpu import library
 from refluent.backends.cpu.toolchain import Toolchain, find_toolchain, load
+from refluent.backends.remembering import remembered
 
 _OPENMP_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 
@@ -20,7 +21,8 @@ _OPENMP_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads
 def runtime(toolchain: Toolchain) -> ctypes.CDLL:
     """`library/runtime.c`. Without PyTorch's pool it starts threads of its own for each call."""
     source = f"{library.read('launch.h')}\n\n{library.read('runtime.c')}"
-    loaded = load(toolchain.compile(library.link(source, min(toolchain.lanes, 8)), ("-O1",)))
+    program = remembered(library.link, source, min(toolchain.lanes, 8))
+    loaded = load(toolchain.compile(program, ("-O1",)))
     if functions := _openmp_of_torch():
         (ctypes.c_void_p * len(functions)).in_dll(loaded, "rf_openmp")[:] = [*functions]
     return loaded
