@@ -188,11 +188,11 @@ def _one_thread_each(kernel, reference, inputs, count, **options):
     return Workload(kernel, reference, inputs, (count,), (-(-count // 256),), (256,), **options)
 
 
-def workload(name, device):
-    """A workload in float32, at its GPU size or at a smaller one for the CPU."""
+def workload(name, device, times=1):
+    """A workload in float32, at its GPU size or a smaller one for the CPU, or `times` that work."""
 
-    def size(on_gpu, on_cpu):
-        return on_cpu if device.type == "cpu" else on_gpu
+    def size(on_gpu, on_cpu, power=1):
+        return round((on_cpu if device.type == "cpu" else on_gpu) * times ** (1 / power))
 
     with device:
         if name == "lookup":
@@ -200,7 +200,7 @@ def workload(name, device):
             inputs = [torch.rand(n) * 0.999, torch.randn(32)]
             return _one_thread_each(lookup, lookup_in_pytorch, inputs, n)
         if name == "resample":
-            n = size(192, 96)
+            n = size(192, 96, power=3)
             lattice = torch.cartesian_prod(*[torch.arange(float(n))] * 3).T.contiguous()
             # Points stay clear of the cells' faces, where rounding would decide the gradient.
             corners = (lattice - torch.randint(2, lattice.shape)).clamp(0, n - 2)
@@ -211,7 +211,7 @@ def workload(name, device):
             inputs = [torch.randn(shape), torch.rand(shape)]
             return Workload(wave, wave_in_pytorch, inputs, shape, (4, 64, shape[0]), (64, 4, 1))
         if name == "pairs":
-            n = size(32768, 4096)
+            n = size(32768, 4096, power=2)
             inputs = [torch.randn(3, n)]
             return _one_thread_each(pairs, pairs_in_pytorch, inputs, n, is_arithmetic=True)
         if name == "composite":
@@ -219,7 +219,7 @@ def workload(name, device):
             inputs = [torch.rand(128, n) * 0.1, torch.rand(128, n)]
             return _one_thread_each(composite, composite_in_pytorch, inputs, n)
         if name == "tiled_product":
-            n = size(2048, 256)
+            n = TILE * size(128, 16, power=3)
             inputs, grid = [torch.randn(n, n), torch.randn(n, n)], (n // TILE, n // TILE)
             return Workload(tiled_product, torch.matmul, inputs, (n, n), grid, (TILE, TILE))
         n = size(2048, 64)

@@ -1,11 +1,15 @@
 """Kernels beside PyTorch, torch.compile, Warp and numba-cuda, on the GPU if there is one.
 
-python benchmarks/kernels.py [gradients] [barriers] [forward] [launch] [--only NAME ...]
+python benchmarks/kernels.py [gradients] [barriers] [scaling] [forward] [launch] [--only NAME ...]
 """
 
 import argparse
+import itertools
+import json
 import statistics
+import tempfile
 import time
+from pathlib import Path
 
 import torch
 from kernel_peers import IN_WARP, numba_launch, warp_launcher, warp_step
@@ -84,6 +88,31 @@ def separate_passes(work, device):
     }
 
 
+def scaling(options):
+    """How time and peak memory, forward and backward, grow with ten times the work."""
+    device = options.device
+    print_header("Workload", "ms", "Growth", "Peak MB", "Growth")
+    for small in workloads(WITH_PEERS + WITH_BARRIERS, options):
+        steps = [
+            both_passes(work.refluent, work.inputs, torch.randn(work.shape, device=device))
+            for work in (small, workload(small.name, device, times=10))
+        ]
+        short, long = milliseconds(dict(enumerate(steps)), device).values()
+        little, much = map(peak_megabytes, steps)
+        print_row(f"`{small.name}`", short, long / short, little, much / little)
+
+
+def peak_megabytes(step):
+    """The most that `step` has allocated at once. PyTorch keeps no such count for the CPU."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step()
+    with tempfile.NamedTemporaryFile(suffix=".json") as file:
+        profile.export_chrome_trace(file.name)
+        events = json.loads(Path(file.name).read_text())["traceEvents"]
+    changes = sorted((x["ts"], x["args"]["Bytes"]) for x in events if x.get("name") == "[memory]")
+    return max(itertools.accumulate(change for _, change in changes)) / 1e6
+
+
 def forward(options):
     """Forward only, the same source under numba-cuda, in ms."""
     print_header("Workload", "Refluent", "numba-cuda", "Times numba-cuda")
@@ -138,7 +167,7 @@ def launch(options):
 
 
 def main():
-    tables = {table.__name__: table for table in (gradients, barriers, forward, launch)}
+    tables = {table.__name__: table for table in (gradients, barriers, scaling, forward, launch)}
     device = "cuda" if torch.cuda.is_available() else "cpu"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", metavar="table", help=", ".join(tables))

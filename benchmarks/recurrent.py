@@ -42,6 +42,7 @@ STEPS = 256
 GPU_SHAPES = [(1, 256), (16, 128), (64, 256), (64, 512), (64, 1024), (256, 512)]
 CUSTOM_SHAPES = [(64, 256), (64, 512)]
 CPU_SHAPES = [(1, 64), (16, 64), (16, 128), (64, 256)]
+TICKS = (0.5, 1, 2, 5, 10, 20, 50)
 TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1, torch.float32: 1e-2}
 
 
@@ -279,7 +280,8 @@ def plot(speed_ups, path):
         points = [(row[shape], n) for n, row in enumerate(speed_ups.values()) if shape in row]
         axes.scatter(*zip(*points, strict=True), label=shape)
     axes.axvline(1, color="black", linewidth=1)
-    axes.set(xlim=(0, None), xlabel="times as fast as the peer, forward and backward")
+    axes.set(xscale="log", xlabel="times as fast as the peer, forward and backward")
+    axes.set_xticks(TICKS, map(str, TICKS))
     axes.set_yticks(range(len(speed_ups)), speed_ups)
     axes.invert_yaxis()
     figure.legend(title="B, H", loc="outside right upper")
