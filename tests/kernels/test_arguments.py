@@ -90,3 +90,13 @@ def test_device_arrays_follow_numpy():
 def test_a_slip_is_answered_with_the_right_form(launch, message):
     with pytest.raises(LaunchError, match=message):
         launch(torch.ones(4))
+
+
+def test_a_kernel_written_as_a_method():
+    class Layer:
+        @simt.jit
+        def clear(self, x):
+            x[0] = 0
+
+    with pytest.raises(LaunchError, match="gets no self"):
+        Layer().clear[1, 1](torch.ones(1))

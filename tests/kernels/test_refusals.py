@@ -76,6 +76,45 @@ def test_results_that_depend_on_the_order_of_threads(kernel, mode):
     assert torch.equal(y.value, torch.ones(9))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_sum_across_threads_without_an_atomic(dtype):
+    @simt.jit
+    def total(x, y):
+        i = simt.grid(1)
+        if i < x.size:
+            y[0] += x[i] * x[i]
+
+    @simt.jit
+    def row_maxima(x, y):
+        row, column = simt.grid(2)
+        y[row] = max(y[row], x[row, column])
+
+    for launch, shape in ((total[2, 32], (40,)), (row_maxima.forall((9, 40)), (9, 40))):
+        x, y = torch.ones(shape, dtype=dtype, requires_grad=True), torch.zeros(9, dtype=dtype)
+        launch(x, y)
+        with pytest.raises(DerivativeError, match=r"(?s)`y`.*simt\.atomic\.add"):
+            y.sum().backward()
+
+
+def test_an_update_by_one_thread_is_not_refused(device):
+    @simt.jit
+    def ends(x, y):
+        i = simt.grid(1)
+        if i < 1:
+            y[0] += x[i]
+        if i >= x.size - 1:
+            y[1] += 2 * x[i]
+
+    @simt.jit
+    def serial(x, y):
+        y[0] += x[1] * y[1]
+
+    x, y = torch.ones(4, device=device, requires_grad=True), torch.zeros(2, device=device)
+    ends.forall(4)(x, y)
+    serial.forall(1)(x, y)
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [1, 2, 0, 4]
+
+
 def test_a_race_along_a_diagonal():
     @simt.jit
     def diagonal(x, y):

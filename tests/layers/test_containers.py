@@ -117,3 +117,8 @@ def test_maxout():
 def test_mistakes_are_named(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build()
+
+
+def test_a_tuple_that_reaches_one_of_torchs_layers_is_explained():
+    with pytest.raises(TypeError, match=r"rf\.outputs"):
+        rf.Chain(nn.GRU(2, 2), nn.Linear(2, 2))(torch.ones(3, 1, 2))

@@ -186,3 +186,19 @@ def test_wrong_options():
         rf.Recurrence(nn.GRUCell(3, 4), returns_output=True)(XS)
     with pytest.raises(rf.RecurrenceError, match="must return its new state"):
         rf.Recurrence(lambda x, h: None)(XS)
+
+
+def test_a_list_of_steps_and_a_cell_without_a_state():
+    xs = torch.ones(3, 2, 4)
+    with pytest.raises(rf.RecurrenceError, match=r"torch\.stack"):
+        rf.Recurrence(torch.nn.GRUCell(4, 4))(list(xs))
+    with pytest.raises(rf.RecurrenceError, match=r"cell\(x, state\)"):
+        rf.Recurrence(lambda x: x)(xs)
+
+
+def test_a_state_kept_from_the_last_training_step_asks_to_be_detached():
+    layer, xs = rf.Recurrence(torch.nn.GRUCell(4, 4)), torch.ones(3, 2, 4)
+    ys, state = layer(xs)
+    ys.sum().backward()
+    with pytest.raises(RuntimeError, match="detach it"):
+        layer(xs, state)[0].sum().backward()

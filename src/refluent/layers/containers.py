@@ -17,6 +17,7 @@ from refluent.layers.printing import PrintsAsConstructor, spelling
 Layer = Callable[..., Any]
 
 _NAME = re.compile(r"(?!\d+$)[^.]+")
+_GOT_A_TUPLE = "It got a tuple. After a recurrent layer, put rf.outputs or rf.last_state"
 
 
 class Container(PrintsAsConstructor):
@@ -101,6 +102,8 @@ class Chain(Container):
             except Exception as error:
                 if not torch.compiler.is_compiling():
                     error.add_note(f"In layer {name} of a Chain: {spelling(layer).split('(')[0]}")
+                    if position and isinstance(x, tuple) and "rf.outputs" not in str(error):
+                        error.add_note(_GOT_A_TUPLE)
                 raise
         return x
 

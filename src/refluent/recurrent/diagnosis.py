@@ -24,12 +24,21 @@ def explain_failure(cell: Cell, x: Any, state: Any, error: Exception) -> str | N
             "The cell cannot start from state=None. Pass a state (and with resets, a reset_state), "
             "or let the cell make one: `if state is None: state = x.new_zeros(len(x), size)`."
         )
+    if isinstance(error, TypeError) and "positional argument" in str(error):
+        return f"The cell is called as cell(x, state), and raised TypeError: {error}"
     reason = (
-        _misplaced(cell, x, state)
+        _unstacked(cell, x)
+        or _misplaced(cell, x, state)
         or _returns_output(cell, x, state)
         or _misshapen(cell, x, state, error)
     )
     return reason and f"{reason} The cell raised {type(error).__name__}: {error}"
+
+
+def _unstacked(cell: Cell, x: Any) -> str | None:
+    if isinstance(x, list) and _input_size(cell):
+        return "xs is a list, which counts as several sequences. For steps, pass torch.stack(xs)."
+    return None
 
 
 def _misplaced(cell: Cell, x: Any, state: Any) -> str | None:

@@ -101,7 +101,12 @@ class _Loop(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        run, tensors = ctx.run, ctx.saved_tensors
+        try:
+            run, tensors = ctx.run, ctx.saved_tensors
+        except RuntimeError as error:
+            if "second time" in str(error):
+                error.add_note("To carry a recurrent state to the next training step, detach it.")
+            raise
         roots, saved = tensors[: len(run.roots)], tensors[len(run.roots) :]
         with without_autocast(run.plan.signature.device):
             if needs_plain_backward(cotangents):

@@ -163,7 +163,9 @@ class Kernel(DeviceFunction, Launchable):
                 bound = parameters.bind(*arguments, **named)
             except TypeError as error:
                 reason = f"Kernel {self.py_func.__name__}{parameters} was called wrongly: {error}."
-                raise LaunchError(reason, self.position) from None
+                is_method = code.co_varnames[:1] == ("self",)
+                remedy = "A kernel gets no self: pass it the tensors." if is_method else None
+                raise LaunchError(reason, self.position, remedy) from None
             bound.apply_defaults()
             arguments = (*bound.args, *bound.kwargs.values())
         return (

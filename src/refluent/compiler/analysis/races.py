@@ -1,4 +1,4 @@
-"""The one data race that can be seen without running: a read of what the next thread stores."""
+"""The data races that can be seen without running."""
 
 from __future__ import annotations
 
@@ -6,19 +6,61 @@ from collections.abc import Iterator
 
 from refluent.compiler.analysis.flow import producer
 from refluent.compiler.analysis.ranges import Linear, Ranges, combine
-from refluent.compiler.analysis.uniformity import AXES, variations
-from refluent.compiler.ir import COLLECTIVES, THREAD, Block, Function, Op, Space, Value
+from refluent.compiler.analysis.uniformity import ANYTHING, AXES, variations
+from refluent.compiler.ir import COLLECTIVES, THREAD, Block, Const, Function, Op, Space, Value
+from refluent.compiler.primitives import PRIMITIVES
+
+_COMMON = (Space.GLOBAL, Space.SHARED)
 
 
-def neighbour_reads(function: Function) -> Iterator[Op]:
-    """Loads of what the next or the previous thread stores, with no barrier between."""
+def racing_reads(function: Function) -> Iterator[Op]:
+    """Loads of what another thread is sure to store, with no barrier between."""
+    yield from _neighbour_reads(function)
+    yield from _lost_updates(function)
+
+
+def _lost_updates(function: Function) -> Iterator[Op]:
+    """The load in `y[0] += x[i]`, where many threads each bring a value of their own."""
+    ranges, reached = Ranges(function.bounds), dict(_plainly_reached(function.body))
+    variation = variations(function)
+    for op in ranges.walk(function.body):
+        if op.name != "store" or op not in reached or op.array.space not in _COMMON:
+            continue
+        for thread, axis in zip(THREAD, AXES, strict=True):
+            if any(variation[x] & axis for x in op.indices) or _may_be_alone(ranges, thread):
+                continue
+            parts = _ingredients(op.operands[-1])
+            if any(variation[x] & axis and variation[x] != ANYTHING for x in parts):
+                loads = [x.op for x in parts if x.op and x.op.name == "load"]
+                yield from (x for x in loads if (x.array, x.indices) == (op.array, op.indices))
+
+
+def _may_be_alone(ranges: Ranges, thread: Value) -> bool:
+    """Whether the guards so far may have singled out the first thread, or some later one."""
+    has_start = any(fact[thread] > 0 for fact in ranges.facts(thread))
+    low, high = ranges.interval(thread)
+    return has_start or low == high or ranges.at_most(thread, Const(thread.type, 0))
+
+
+def _ingredients(value: Value) -> list[Value]:
+    """`value`, and all that arithmetic alone makes it from."""
+    found, known = [value], {value}
+    for part in found:
+        if part.op and part.op.name in PRIMITIVES:
+            found += [x for x in part.op.operands if x not in known]
+            known.update(part.op.operands)
+    return found
+
+
+def _neighbour_reads(function: Function) -> Iterator[Op]:
+    """Loads of what the next or the previous thread stores."""
     ranges, sides = Ranges(function.bounds), dict(_plainly_reached(function.body))
     variation = variations(function)
     seen: dict[tuple[object, ...], list[tuple[Op, int, int]]] = {}
     epoch = 0
     for op in ranges.walk(function.body):
         epoch += op.name in COLLECTIVES or op.name == "loop"
-        if op not in sides or op.array.space not in (Space.GLOBAL, Space.SHARED):
+        if op not in sides or op.array.space not in _COMMON:
             continue
         forms = [ranges.form(_unchecked(index)) for index in op.indices]
         other = "load" if op.name == "store" else "store"

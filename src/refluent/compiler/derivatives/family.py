@@ -16,7 +16,7 @@ from functools import cached_property
 
 from refluent.compiler.analysis.flow import uses
 from refluent.compiler.analysis.memory import WRITES
-from refluent.compiler.analysis.races import neighbour_reads
+from refluent.compiler.analysis.races import racing_reads
 from refluent.compiler.derivatives.activity import Activity
 from refluent.compiler.derivatives.atomics import localise_atomics
 from refluent.compiler.derivatives.forward import forward
@@ -88,7 +88,7 @@ class Family:
         self.active = [x for x in kernel.params if x in active]
         self.outputs = [x for x in kernel.params if x in changed and x.dtype.is_float]
         kernel = localise_atomics(kernel)
-        refuse_unsound(kernel, Activity(kernel, active, self.outputs), neighbour_reads(kernel))
+        refuse_unsound(kernel, Activity(kernel, active, self.outputs), racing_reads(kernel))
         together = converge(kernel)
         kernel = label_loops(kernel if together is kernel else tidy(together))
         if unordered := order_dependent(kernel):

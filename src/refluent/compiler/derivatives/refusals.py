@@ -15,8 +15,9 @@ from refluent.compiler.errors import DerivativeError
 from refluent.compiler.ir import BLOCK_COLLECTIVES, Array, Block, Function, Op, Space
 
 _SPLIT = (
-    "Put a barrier between the write and the read, or split the kernel into two launches. To sum "
-    "across blocks use simt.atomic.add; if the value needs no derivative, wrap it in simt.detach."
+    "To sum across threads, use simt.atomic.add. Otherwise put a barrier between the write and the "
+    "read, or split the kernel into two launches. If the value needs no derivative, wrap it in "
+    "simt.detach."
 )
 
 
