@@ -23,7 +23,7 @@ def test_clearing_the_cache_leaves_other_files(monkeypatch, tmp_path):
     monkeypatch.setenv("REFLUENT_CACHE_DIR", str(tmp_path))
     cache.cached(["key"], lambda: b"code")
     (tmp_path / "notes.txt").touch()
-    assert "Deleting 1 compiled" in run_python("-m", "refluent", "--clear-cache").stdout
+    assert "Deleting 1 file(s)" in run_python("-m", "refluent", "--clear-cache").stdout
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 

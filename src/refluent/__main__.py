@@ -111,7 +111,7 @@ def _clear_cache() -> int:
 
 
 def _describe(usage: cache.Usage) -> str:
-    return f"{usage.entries:,} entries ({usage.bytes / 1e6:,.1f} MB)"
+    return f"{usage.entries:,} file(s) ({usage.bytes / 1e6:,.1f} MB)"
 
 
 if __name__ == "__main__":

@@ -40,24 +40,18 @@ def overwriting_what_was_read(x, weight):
     return x * 2
 
 
-@pytest.mark.parametrize(
-    ("function", "reference"),
-    [
-        (overwriting_an_input, lambda x, w: (x * w).sin() * 2),
-        (overwriting_what_was_read, lambda x, w: ((x * w).sin() * w).sin() * 2),
-    ],
-)
-def test_a_compiled_graph_that_overwrites_its_input(device, function, reference):
+def compiled_gradients(function, x, weight):
     torch.compiler.reset()
-    x, weight = (torch.randn(8, device=device, requires_grad=True) for _ in range(2))
-    expected = torch.autograd.grad(reference(x, weight).sum(), (x, weight))
     result = torch.compile(function, fullgraph=True)(x * 1, weight)
-    try:
-        found = torch.autograd.grad(result.sum(), (x, weight))
-    except RuntimeError as error:
-        assert function is overwriting_what_was_read and "inplace operation" in str(error)
-    else:
-        torch.testing.assert_close(found, expected)
+    return torch.autograd.grad(result.sum(), (x, weight))
+
+
+def test_a_compiled_graph_that_overwrites_its_input(device):
+    x, weight = (torch.randn(8, device=device, requires_grad=True) for _ in range(2))
+    expected = torch.autograd.grad(2 * (x * weight).sin().sum(), (x, weight))
+    torch.testing.assert_close(compiled_gradients(overwriting_an_input, x, weight), expected)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        compiled_gradients(overwriting_what_was_read, x, weight)
 
 
 def tangent(function, x, weight):
