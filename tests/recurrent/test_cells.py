@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from support.cells import CELLS
+from support.cells import CELLS, Gated
 from support.planning import programs_of
 from support.random_cells import RandomCell
 from support.recurrences import Interpreted, check_cell, interpret_programs
+from torch.nn import functional as F
 
 import refluent as rf
 from refluent.recurrent import cache
@@ -54,6 +55,17 @@ def test_input_products_inside_the_loop(name, inlined, interpreted):
 @pytest.mark.parametrize("seed", range(44, 54))
 def test_random_cell_with_input_products_inside_the_loop(seed, inlined, interpreted):
     check_cell(RandomCell(seed, 3, 4).double(), torch.randn(6, 5, 3, dtype=torch.float64))
+
+
+def test_attention_and_a_hard_choice(target):
+    class Choosing(Gated):
+        def forward(self, x, h):
+            h = self.from_input(x) + self.from_state(self.start(x, h))
+            tokens = h.view(-1, 1, 2, 4)
+            mixed = F.scaled_dot_product_attention(tokens, tokens, tokens).flatten(1)
+            return (mixed + h * F.one_hot(h.argmax(1), 8)).tanh()
+
+    check_on(target, Choosing(6, 8), torch.float32)
 
 
 def test_a_large_batch_on_the_cpu():

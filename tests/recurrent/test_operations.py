@@ -42,6 +42,11 @@ def attending(x):
     return ((tokens @ tokens.mT).softmax(-1) @ tokens.sin()).flatten(1)
 
 
+def scaled_attention(x, **options):
+    tokens = x.view(-1, 1, 3, 2)
+    return F.scaled_dot_product_attention(tokens, tokens.cos(), tokens.sin(), **options).flatten(1)
+
+
 def without_gradient(x):
     with torch.no_grad():
         scale = x.abs().sum(1, keepdim=True) + 1
@@ -93,9 +98,10 @@ ALONG_FEATURES = {
     "dot": lambda x: x * torch.bmm(x[:, None], x.sin()[:, :, None])[:, 0],
     "outer": lambda x: (x[:, :2, None] * x[:, None, 3:]).flatten(1),
     "attention": attending,
-    "scaled attention": lambda x: F.scaled_dot_product_attention(*[x.view(-1, 3, 2)] * 3).flatten(
-        1
-    ),
+    "scaled attention": scaled_attention,
+    "causal attention": lambda x: scaled_attention(x, is_causal=True, scale=0.3),
+    "masked attention": lambda x: scaled_attention(x, attn_mask=x.new_ones(3, 3).tril(-1) > 0),
+    "biased attention": lambda x: scaled_attention(x, attn_mask=x.new_ones(3, 3).tril().log()),
     "cosine": lambda x: x * F.cosine_similarity(x, x.relu())[:, None],
     "instance norm": lambda x: F.instance_norm(x.view(-1, 2, 3)).flatten(1),
     "one-hot": straight_through,

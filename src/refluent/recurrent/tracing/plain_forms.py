@@ -128,6 +128,34 @@ def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) 
     return (unit(first) * unit(second)).sum(dim)
 
 
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Bias = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """PyTorch picks among fused kernels by device, rank and version."""
+    if enable_gqa or (is_causal and attn_mask is not None):
+        return NotImplemented
+    dtype = torch.promote_types(query.dtype, torch.float32)
+    query, key, value = (x.to(dtype) for x in (query, key, value))
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        attn_mask = query.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
+    if attn_mask is None:
+        weights = scores.softmax(-1)
+    else:
+        is_boolean = attn_mask.dtype == torch.bool
+        scores = scores.where(attn_mask, -torch.inf) if is_boolean else scores + attn_mask
+        sees_nothing = (scores == -torch.inf).all(-1, keepdim=True)
+        weights = scores.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0)
+    return F.dropout(weights, dropout_p) @ value
+
+
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Any:
     if num_classes < 1 or tensor.dtype != torch.long:
         return NotImplemented
@@ -175,6 +203,7 @@ PLAIN_FORMS = _CELLS | {
     F.group_norm: PlainForm(_group_norm),
     F.instance_norm: PlainForm(_instance_norm),
     F.cosine_similarity: PlainForm(_cosine_similarity),
+    F.scaled_dot_product_attention: PlainForm(_attention),
     F.one_hot: PlainForm(_one_hot, imitates_dtype=False),
     torch.multinomial: PlainForm(_multinomial, imitates_dtype=False),
     Tensor.multinomial: PlainForm(_multinomial, imitates_dtype=False),
