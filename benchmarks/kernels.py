@@ -4,17 +4,13 @@ python benchmarks/kernels.py [gradients] [barriers] [scaling] [forward] [launch]
 """
 
 import argparse
-import itertools
-import json
 import statistics
-import tempfile
 import time
-from pathlib import Path
 
 import torch
 from kernel_peers import IN_WARP, numba_launch, warp_launcher, warp_step
 from kernel_workloads import WITH_BARRIERS, WITH_PEERS, workload
-from timing import check_agreement, hardware, milliseconds, print_header, print_row
+from timing import check_agreement, hardware, milliseconds, peak_megabytes, print_header, print_row
 
 from refluent import simt
 
@@ -98,19 +94,8 @@ def scaling(options):
             for work in (small, workload(small.name, device, times=10))
         ]
         short, long = milliseconds(dict(enumerate(steps)), device).values()
-        little, much = map(peak_megabytes, steps)
+        little, much = (peak_megabytes(step, device) for step in steps)
         print_row(f"`{small.name}`", short, long / short, little, much / little)
-
-
-def peak_megabytes(step):
-    """The most that `step` has allocated at once. PyTorch keeps no such count for the CPU."""
-    with torch.profiler.profile(profile_memory=True) as profile:
-        step()
-    with tempfile.NamedTemporaryFile(suffix=".json") as file:
-        profile.export_chrome_trace(file.name)
-        events = json.loads(Path(file.name).read_text())["traceEvents"]
-    changes = sorted((x["ts"], x["args"]["Bytes"]) for x in events if x.get("name") == "[memory]")
-    return max(itertools.accumulate(change for _, change in changes)) / 1e6
 
 
 def forward(options):

@@ -22,6 +22,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from functools import partial
 
 import torch
 from recurrent_cells import CELLS, python_loop
@@ -30,6 +31,7 @@ from timing import (
     graphed,
     hardware,
     milliseconds,
+    peak_megabytes,
     print_header,
     print_row,
     relative_error,
@@ -198,14 +200,6 @@ def cpu(options):
         print_row(kind, peer, "geometric mean", "", "", statistics.geometric_mean(ratios))
 
 
-def peak_megabytes(step):
-    step()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    return (torch.cuda.max_memory_allocated() - before) / 2**20
-
-
 FIRST_CALL = """
 import time, torch, refluent as rf
 layer = rf.LSTM(256, 256, device="{device}", dtype={dtype})
@@ -242,9 +236,10 @@ def costs(options):
             times = milliseconds(dict(enumerate(steps)), device, rounds=3)
             compare(f"{kind}, T = {length}: ms", *times.values())
             if on_gpu:
-                compare(f"{kind}, T = {length}: peak MB", *map(peak_megabytes, steps))
+                peaks = [peak_megabytes(step, device) for step in steps]
+                compare(f"{kind}, T = {length}: peak MB", *peaks)
                 with torch.no_grad():
-                    peaks = [peak_megabytes(lambda: layer(work.xs)) for layer in layers]  # noqa: B023
+                    peaks = [peak_megabytes(partial(layer, work.xs), device) for layer in layers]
                 compare(f"{kind}, T = {length}: peak MB in inference", *peaks)
     cell = nn.LSTMCell(hidden, hidden, dtype=dtype, device=device)
     layer, xs = rf.Recurrence(cell), torch.randn(1, batch, hidden, dtype=dtype, device=device)

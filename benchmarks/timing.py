@@ -1,7 +1,11 @@
 """Timing, agreement checks and tables, shared by the benchmarks."""
 
+import itertools
+import json
 import statistics
+import tempfile
 import time
+from pathlib import Path
 
 import torch
 
@@ -50,6 +54,23 @@ def milliseconds(contenders, device, rounds=7, batch_ms=15.0):
         for name, function in contenders.items():
             times[name].append(turn(function, calls[name]))
     return {name: statistics.median(values) for name, values in times.items()}
+
+
+def peak_megabytes(step, device):
+    """The most that a warm `step` has allocated at once."""
+    step()
+    if torch.device(device).type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        return (torch.cuda.max_memory_allocated() - before) / 2**20
+    with torch.profiler.profile(profile_memory=True) as profile:  # The CPU has no such counter.
+        step()
+    with tempfile.NamedTemporaryFile(suffix=".json") as file:
+        profile.export_chrome_trace(file.name)
+        events = json.loads(Path(file.name).read_text())["traceEvents"]
+    changes = sorted((x["ts"], x["args"]["Bytes"]) for x in events if x.get("name") == "[memory]")
+    return max(itertools.accumulate(change for _, change in changes)) / 2**20
 
 
 def relative_error(actual, expected):

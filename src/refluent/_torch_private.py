@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 import sys
 import weakref
 from collections.abc import Callable
@@ -142,11 +141,6 @@ WrappedHook = torch.nn.modules.module._WrappedHook
 """A `load_state_dict` hook, which holds a weak reference to its module."""
 
 
-own_parameters = operator.attrgetter("_parameters")
-"""A module's table of parameters, which is much quicker to read than its attributes."""
-
-own_buffers = operator.attrgetter("_buffers")
-
 jit_trace = torch._C._get_tracing_state
 """The trace that `torch.jit` is recording, or None."""
 
@@ -266,7 +260,7 @@ def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> d
 
 
 def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
-    """A module's own parameters, buffers and submodules."""
+    """A module's own parameters, buffers and submodules: much quicker than its attributes."""
     return module._parameters, module._buffers, module._modules
 
 

@@ -126,6 +126,13 @@ def test_shorter_data_is_refused(checkpoint):
         finish(noisy_run() | {"data": DataLoader(NoisyPoints(), 11)}, checkpoint=checkpoint)
 
 
+def test_a_shorter_stream_is_refused(checkpoint):
+    finish(noisy_run(), checkpoint=checkpoint, callbacks=[lambda run: run.step == 4 and run.stop()])
+    stream = {"data": (batch for batch in DataLoader(NoisyPoints(), 11)), "epochs": 1}
+    with pytest.raises(ValueError, match="4 batches into an epoch, but the data has only 2"):
+        finish(noisy_run() | stream, checkpoint=checkpoint)
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_run_killed_at_random_moments_ends_with_the_same_weights(tmp_path):
     endings = run_python(Path(__file__).with_name("killed_runs.py"), tmp_path).stdout.split()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+PICK_FROM_TUPLE = "After a recurrent layer, put rf.outputs or rf.last_state."
 _HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -43,11 +44,7 @@ def can_inspect(layer: nn.Module, x: Any) -> bool:
         return not (torch.jit.is_tracing() or x.is_nested)
     if isinstance(x, torch.fx.Proxy):
         return False
-    remedy = (
-        "After a recurrent layer, put rf.outputs or rf.last_state."
-        if isinstance(x, tuple)
-        else "Convert it with torch.as_tensor."
-    )
+    remedy = PICK_FROM_TUPLE if isinstance(x, tuple) else "Convert it with torch.as_tensor."
     raise TypeError(f"{signature(layer)} expected a tensor, got {type(x).__name__}. {remedy}")
 
 

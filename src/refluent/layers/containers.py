@@ -11,13 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from refluent._torch_private import module_tables
-from refluent.layers.checks import check_callable
+from refluent.layers.checks import PICK_FROM_TUPLE, check_callable
 from refluent.layers.printing import PrintsAsConstructor, spelling
 
 Layer = Callable[..., Any]
 
 _NAME = re.compile(r"(?!\d+$)[^.]+")
-_GOT_A_TUPLE = "It got a tuple. After a recurrent layer, put rf.outputs or rf.last_state"
 
 
 class Container(PrintsAsConstructor):
@@ -64,7 +63,7 @@ class Container(PrintsAsConstructor):
         return len(self._names)
 
     def __iter__(self) -> Iterator[Layer]:
-        modules = module_tables(self)[2]
+        _, _, modules = module_tables(self)
         return iter([modules[n] if n in modules else getattr(self, n) for n in self._names])
 
     def __getitem__(self, key: int | str) -> Any:
@@ -94,16 +93,15 @@ class Chain(Container):
     def forward(self, x: Any, /, *more: Any, **options: Any) -> Any:
         if not self._names and (more or options):
             raise TypeError("An empty Chain takes one input, which it returns.")
-        modules = module_tables(self)[2]  # Much quicker to read than the attributes.
-        for position, name in enumerate(self._names):
-            layer = modules[name] if name in modules else getattr(self, name)
+        for position, layer in enumerate(self):
             try:
                 x = layer(x) if position else layer(x, *more, **options)
             except Exception as error:
                 if not torch.compiler.is_compiling():
+                    name = self._names[position]
                     error.add_note(f"In layer {name} of a Chain: {spelling(layer).split('(')[0]}")
-                    if position and isinstance(x, tuple) and "rf.outputs" not in str(error):
-                        error.add_note(_GOT_A_TUPLE)
+                    if position and isinstance(x, tuple) and PICK_FROM_TUPLE not in str(error):
+                        error.add_note(f"It got a tuple. {PICK_FROM_TUPLE}")
                 raise
         return x
 

@@ -7,8 +7,7 @@ from torch.compiler import is_dynamo_compiling
 from refluent._torch_private import (
     AnyRankBatchNorm,
     jit_trace,
-    own_buffers,
-    own_parameters,
+    module_tables,
     vendor_library_enabled,
 )
 from refluent.layers.checks import (
@@ -71,7 +70,7 @@ class BatchNorm(AnyRankBatchNorm):
 
     def _usual_case(self, x: Tensor) -> Tensor | None:
         """The result for the default options, spared the base class's lookups. Otherwise None."""
-        parameters, buffers = own_parameters(self), own_buffers(self)
+        parameters, buffers, _ = module_tables(self)
         try:
             weight, bias = parameters["weight"], parameters["bias"]
             mean, variance = buffers["running_mean"], buffers["running_var"]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from refluent._torch_private import own_parameters
+from refluent._torch_private import module_tables
 from refluent.layers.checks import can_inspect, check_callable, explain_failure, signature
 from refluent.layers.printing import spelling
 
@@ -89,7 +89,7 @@ class Weighted(nn.Module):
         # call does without. Tracers, parametrisations and pruning all need the attributes.
         weight = None
         if type(x) is Tensor and not (is_dynamo_compiling() or self._checks_first):
-            own = own_parameters(self)
+            own, _, _ = module_tables(self)
             if "bias" in own:
                 weight, bias = own.get(self.weight_name), own["bias"]
         if weight is None or weight.device != x.device:

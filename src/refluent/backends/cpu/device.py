@@ -59,6 +59,7 @@ class CpuTarget(Target):
 
 
 def _source(kernel: Function, variant: Variant, lanes: int) -> str:
+    """Takes the kernel, because a `Usage` holds sets, whose order differs between processes."""
     return print_kernel(Usage(kernel), variant, lanes)
 
 

@@ -10,29 +10,61 @@ from refluent.compiler.analysis.uniformity import ANYTHING, AXES, variations
 from refluent.compiler.ir import COLLECTIVES, THREAD, Block, Const, Function, Op, Space, Value
 from refluent.compiler.primitives import PRIMITIVES
 
-_COMMON = (Space.GLOBAL, Space.SHARED)
+# Loads and stores by kind, array and indices, each with the range of its thread's index.
+_Accesses = dict[tuple[object, ...], list[tuple[Op, int, int]]]
 
 
 def racing_reads(function: Function) -> Iterator[Op]:
     """Loads of what another thread is sure to store, with no barrier between."""
-    yield from _neighbour_reads(function)
-    yield from _lost_updates(function)
-
-
-def _lost_updates(function: Function) -> Iterator[Op]:
-    """The load in `y[0] += x[i]`, where many threads each bring a value of their own."""
-    ranges, reached = Ranges(function.bounds), dict(_plainly_reached(function.body))
+    ranges, sides = Ranges(function.bounds), dict(_plainly_reached(function.body))
     variation = variations(function)
+    seen: _Accesses = {}
     for op in ranges.walk(function.body):
-        if op.name != "store" or op not in reached or op.array.space not in _COMMON:
+        if op.name in COLLECTIVES or op.name == "loop":
+            seen.clear()
+        if op not in sides or op.array.space not in (Space.GLOBAL, Space.SHARED):
             continue
-        for thread, axis in zip(THREAD, AXES, strict=True):
-            if any(variation[x] & axis for x in op.indices) or _may_be_alone(ranges, thread):
-                continue
-            parts = _ingredients(op.operands[-1])
-            if any(variation[x] & axis and variation[x] != ANYTHING for x in parts):
-                loads = [x.op for x in parts if x.op and x.op.name == "load"]
-                yield from (x for x in loads if (x.array, x.indices) == (op.array, op.indices))
+        for partner in _neighbours(op, seen, ranges, variation):
+            if all(sides[op].get(x, side) == side for x, side in sides[partner].items()):
+                yield partner if op.name == "store" else op
+        if op.name == "store":
+            yield from _lost_updates(op, ranges, variation)
+
+
+def _neighbours(
+    op: Op, seen: _Accesses, ranges: Ranges, variation: dict[object, int]
+) -> Iterator[Op]:
+    """What the next or the previous thread has done to this element. Adds `op` to `seen`."""
+    forms = [ranges.form(_unchecked(index)) for index in op.indices]
+    other = "load" if op.name == "store" else "store"
+    for thread, axis in zip(THREAD, AXES, strict=True):
+        index = next((k for k, form in enumerate(forms) if form.get(thread) == 1), None)
+        # Only if no other term changes along this axis is the neighbour's element known.
+        varies = any(variation[x] & axis for form in forms for x in form if x is not thread)
+        if index is None or varies or _has_moving_start(ranges, thread, forms[index]):
+            continue
+        low, high = ranges.interval(op.indices[index])
+        if low == high:
+            continue
+        for step in (-1, 1):
+            for partner, first, last in seen.get((other, op.array, _key(forms, thread, step)), ()):
+                if first <= high and low <= last:
+                    yield partner
+        seen.setdefault((op.name, op.array, _key(forms, thread, 0)), []).append((op, low, high))
+
+
+def _lost_updates(store: Op, ranges: Ranges, variation: dict[object, int]) -> list[Op]:
+    """The load in `y[0] += x[i]`, where many threads each bring a value of their own."""
+    contested = sum(
+        axis
+        for thread, axis in zip(THREAD, AXES, strict=True)
+        if not (any(variation[x] & axis for x in store.indices) or _may_be_alone(ranges, thread))
+    )
+    parts = _ingredients(store.operands[-1]) if contested else []
+    if not any(variation[x] & contested and variation[x] != ANYTHING for x in parts):
+        return []
+    loads = [x.op for x in parts if x.op and x.op.name == "load"]
+    return [x for x in loads if (x.array, x.indices) == (store.array, store.indices)]
 
 
 def _may_be_alone(ranges: Ranges, thread: Value) -> bool:
@@ -50,37 +82,6 @@ def _ingredients(value: Value) -> list[Value]:
             found += [x for x in part.op.operands if x not in known]
             known.update(part.op.operands)
     return found
-
-
-def _neighbour_reads(function: Function) -> Iterator[Op]:
-    """Loads of what the next or the previous thread stores."""
-    ranges, sides = Ranges(function.bounds), dict(_plainly_reached(function.body))
-    variation = variations(function)
-    seen: dict[tuple[object, ...], list[tuple[Op, int, int]]] = {}
-    epoch = 0
-    for op in ranges.walk(function.body):
-        epoch += op.name in COLLECTIVES or op.name == "loop"
-        if op not in sides or op.array.space not in _COMMON:
-            continue
-        forms = [ranges.form(_unchecked(index)) for index in op.indices]
-        other = "load" if op.name == "store" else "store"
-        for thread, axis in zip(THREAD, AXES, strict=True):
-            index = next((k for k, form in enumerate(forms) if form.get(thread) == 1), None)
-            # Only if no other term changes along this axis is the neighbour's element known.
-            varies = any(variation[x] & axis for form in forms for x in form if x is not thread)
-            if index is None or varies or _has_moving_start(ranges, thread, forms[index]):
-                continue
-            low, high = ranges.interval(op.indices[index])
-            if low == high:
-                continue
-            for step in (-1, 1):
-                beside = _key(forms, thread, step)
-                for partner, first, last in seen.get((epoch, other, op.array, beside), ()):
-                    together = all(sides[op].get(x, k) == k for x, k in sides[partner].items())
-                    if together and first <= high and low <= last:
-                        yield partner if other == "load" else op
-            place = (epoch, op.name, op.array, _key(forms, thread, 0))
-            seen.setdefault(place, []).append((op, low, high))
 
 
 def _key(forms: list[Linear], thread: Value, step: int) -> tuple[object, ...]:
