@@ -1,5 +1,7 @@
 """The cluster and grid schedules, against the float64 meaning of step programs."""
 
+from struct import calcsize
+
 import pytest
 import torch
 from support import step_programs
@@ -12,7 +14,7 @@ from refluent.recurrent.schedules.persistent import CLUSTER, GRID
 from refluent.recurrent.schedules.persistent.choice import Chip, fastest, fitting_layouts
 from refluent.recurrent.schedules.persistent.layout import Layout, Team
 from refluent.recurrent.schedules.persistent.phases import split_into_phases
-from refluent.recurrent.schedules.persistent.schedule import LoadedLayout
+from refluent.recurrent.schedules.persistent.schedule import LoadedLayout, parameters_of
 from refluent.recurrent.schedules.persistent.source import write_source
 
 # Each precision's dtype, whether it allows TF32, and the relative error that it may have.
@@ -24,6 +26,12 @@ PRECISIONS = {
 }
 H100 = Chip(processors=132, shared_bytes=232_448, clusters=lambda size: 7 * (16 // size))
 A100 = Chip(processors=108, shared_bytes=166_912, clusters=lambda size: 0)
+CHECK_OF_PARAMETERS = """
+template <int...> struct Sizes {};
+template <class... Types> __device__ Sizes<sizeof(Types)...> sizes_of(void (*)(Types...));
+using Expected = Sizes<%s>;
+static_assert(sizeof(static_cast<Expected>(sizes_of(refluent_run_steps))));
+"""
 
 
 def named(value):
@@ -47,6 +55,8 @@ def schedule(request, gpu):
 def test_compiles_without_a_gpu(number, target, chip):
     example, _ = example_in(list(PRECISIONS)[number % len(PRECISIONS)], EXAMPLES[number], 100)
     source = write_source(fastest(fitting_layouts(example.program, chip, chip is H100), batch=64))
+    sizes = ", ".join(str(calcsize(fields)) for fields in parameters_of(example.program))
+    source += CHECK_OF_PARAMETERS % sizes
     try:
         target_named(target).compiler  # noqa: B018
     except ToolchainError:

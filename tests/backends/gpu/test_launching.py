@@ -118,6 +118,15 @@ def test_new_threads_can_share_a_kernel(gpu):
     assert (hits == 500).all()
 
 
+def test_a_backward_pass_may_begin_with_a_launch(gpu):
+    script = """
+import torch, warnings, refluent as rf
+warnings.simplefilter("error")
+rf.GRU(8, 8).cuda()(torch.ones(3, 2, 8).cuda())[0].backward(torch.ones(3, 2, 8).cuda())
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
 def test_a_launch_goes_to_its_own_gpu(gpu):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
@@ -137,12 +146,13 @@ def test_print_keeps_its_text(gpu, capfd):
 
 
 RANKS = """
-extern "C" __global__ void ranks(int* out, int base) {
+struct Span { long long first, step; };
+extern "C" __global__ void ranks(int base, Span span, int* out) {
   int rank = 0;
 #if __CUDA_ARCH__ >= 900
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
 #endif
-  out[blockIdx.x] = base + rank;
+  out[span.first + span.step * blockIdx.x] = base + rank;
 }
 """
 
@@ -152,12 +162,11 @@ def test_source_kernels_launch_cooperatively_or_in_clusters(gpu, cluster):
     device = device_for(gpu)
     if not isinstance(device, CudaDevice):
         pytest.skip("needs an NVIDIA GPU")
-    kernel = SourceKernel(device, device.target.compile_source(RANKS), "ranks", "Pi")
+    kernel = SourceKernel(device, device.target.compile_source(RANKS), "ranks", ["i", "qq", "P"])
     if cluster and not (device.has_clusters and kernel.active_clusters(cluster, 32)):
         pytest.skip(f"needs clusters of {cluster}")
     out = torch.zeros(32, dtype=torch.int32, device=gpu)
     launch = kernel.launcher(cluster=cluster, cooperative=not cluster)
-    launch((32, 1, 1), (32, 1, 1), 0, (out.data_ptr(), 10))
-    assert out.tolist() == [10 + block % (cluster or 1) for block in range(32)]
-    assert kernel.active_blocks(32, device.limits.shared_bytes) == 1
+    launch((32, 1, 1), (32, 1, 1), 0, (10, 31, -1, out.data_ptr()))
+    assert out.tolist()[::-1] == [10 + block % (cluster or 1) for block in range(32)]
     assert kernel.active_clusters(64, 32) == 0

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from ctypes import byref, c_int, c_void_p
 from struct import calcsize
 from typing import Any
@@ -45,16 +47,20 @@ class CudaDevice(GpuDevice):
 
 
 class SourceKernel:
-    """An `extern "C"` kernel from `compile_source`. `layout` gives its parameters, as for `struct`.
+    """An `extern "C"` kernel from `compile_source`.
 
-    >>> kernel = SourceKernel(device, device.target.compile_source(text), "scan", "PPii")
+    Each of `parameters` is a format of `struct`, with all the fields if it is a structure.
+
+    >>> kernel = SourceKernel(device, device.target.compile_source(text), "scan", ["P", "P", "ii"])
     >>> launch = kernel.launcher(cluster=8)
     >>> launch((64, 1, 1), (256, 1, 1), 0, (x.data_ptr(), y.data_ptr(), steps, batch))
     """
 
-    def __init__(self, device: CudaDevice, compiled: Compiled, name: str, layout: str) -> None:
+    def __init__(
+        self, device: CudaDevice, compiled: Compiled, name: str, parameters: Sequence[str]
+    ) -> None:
         self._device = device
-        self._layout = layout
+        self._parameters = parameters
         self._function = device.load_function(compiled, name)
         device.allow_shared_bytes(self._function, device.limits.shared_bytes)
         if device.has_clusters:
@@ -64,25 +70,22 @@ class SourceKernel:
         """Launches with `cluster` blocks to a cluster along x, or with all blocks resident."""
         attributes = _attributes(cluster, cooperative)
         launch_configured = self._device.driver.functions["launch_configured"]
-        layout = self._layout
-        offsets = [calcsize(layout[: k + 1]) - calcsize(code) for k, code in enumerate(layout)]
+        offsets = offsets_of(self._parameters)
+
+        @functools.cache
+        def addresses_in(buffer: int) -> Any:
+            return (c_void_p * len(offsets))(*(buffer + offset for offset in offsets))
 
         def send(function: c_void_p, *arguments: Any) -> int:
+            # A graph refuses a cooperative launch unless its arguments are passed one by one.
             grid, block, (shared, stream, _, extra) = arguments[:3], arguments[3:6], arguments[6:]
             config = LaunchConfig(grid, block, shared, stream, attributes, len(attributes))
-            if not cooperative:
-                return launch_configured(byref(config), function, None, extra)
-            # A cooperative launch must pass its arguments one by one, or a graph refuses it.
-            addresses = (c_void_p * len(offsets))(*(extra[1] + offset for offset in offsets))
-            return launch_configured(byref(config), function, addresses, None)
+            return launch_configured(byref(config), function, addresses_in(extra[1]), None)
 
-        return make_launch(self._device, self._layout, lambda *_: self._function, send=send)
-
-    def active_blocks(self, threads: int, shared_bytes: int = 0) -> int:
-        """How many blocks one processor can hold at once."""
-        with self._device.current():
-            driver = self._device.driver
-            return driver.get("active_blocks", c_int, self._function, threads, shared_bytes)
+        layout, function = "".join(self._parameters), self._function
+        return make_launch(
+            self._device, layout, lambda *_: function, (), send if attributes else None
+        )
 
     def active_clusters(self, cluster: int, threads: int, shared_bytes: int = 0) -> int:
         """How many clusters the whole device can hold at once: 0 if it cannot launch them."""
@@ -93,6 +96,14 @@ class SourceKernel:
         with self._device.current():
             query = self._device.driver.functions["active_clusters"]
             return 0 if query(count, self._function, byref(config)) else count.value
+
+
+def offsets_of(parameters: Sequence[str]) -> list[int]:
+    """Where each parameter starts. A structure must begin with its widest field."""
+    return [
+        calcsize("".join(parameters[:n]) + fields[0]) - calcsize(fields[0])
+        for n, fields in enumerate(parameters)
+    ]
 
 
 def _attributes(cluster: int | None, cooperative: bool) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_uint, c_void_p
 
 from refluent.backends.gpu.driver import ARGUMENTS, Driver
 from refluent.backends.gpu.library import Signatures
@@ -35,10 +35,6 @@ SIGNATURES: Signatures = {
     "set_function_attribute": ("cuFuncSetAttribute", [c_void_p, c_int, c_int]),
     "launch_configured": ("cuLaunchKernelEx", [c_void_p] * 4),
     "active_clusters": ("cuOccupancyMaxActiveClusters", [POINTER(c_int), c_void_p, c_void_p]),
-    "active_blocks": (
-        "cuOccupancyMaxActiveBlocksPerMultiprocessor",
-        [POINTER(c_int), c_void_p, c_int, c_size_t],
-    ),
 }
 
 DEVICE_ATTRIBUTES = {

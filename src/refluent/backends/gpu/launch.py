@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from ctypes import c_size_t, c_void_p
 from typing import TYPE_CHECKING
 
+import torch
+
 from refluent._torch_private import raw_stream_getter
 from refluent.backends.base import Dim3, Launch
 from refluent.backends.gpu.driver import LAUNCH_BUFFER, LAUNCH_BUFFER_SIZE
@@ -67,8 +69,10 @@ def make_launch(
         pack, extra, context, context_address = scratch.parts
         get_context(context_address)
         if context.value != own_context:
-            with driver.using(own_context):
-                return launch(grid, block, shared, arguments)
+            if context.value or torch.cuda.current_device() != index:
+                with driver.using(own_context):
+                    return launch(grid, block, shared, arguments)
+            driver("set_context", own_context)  # Autograd's thread starts with none.
         if record.kernel:
             faults.raise_recorded()
         function, stream = function_for(block, shared), c_void_p(current_stream(index))

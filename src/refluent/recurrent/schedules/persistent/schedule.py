@@ -86,11 +86,9 @@ class LoadedLayout:
         self._layout = layout
         self._device = torch.device("cuda", gpu.index)
         compiled = gpu.target.compile_source(write_source(layout))
-        parameters = "Q" + "".join(
-            "Qqqq" if isinstance(kind, Weight) else "Qqq" for kind in layout.program.tensors
-        )
-        self._pack = SourceKernel(gpu, compiled, PACK_KERNEL, parameters).launcher()
-        self._run = SourceKernel(gpu, compiled, RUN_KERNEL, parameters + "iii").launcher(
+        parameters = parameters_of(layout.program)
+        self._pack = SourceKernel(gpu, compiled, PACK_KERNEL, parameters[:-1]).launcher()
+        self._run = SourceKernel(gpu, compiled, RUN_KERNEL, parameters).launcher(
             cluster=team.blocks if team.is_cluster else None, cooperative=not team.is_cluster
         )
         fragments = max((product.fragments for product in layout.products.values()), default=1)
@@ -107,6 +105,12 @@ class LoadedLayout:
             grid = (ceil_div(end - first, team.rows) * team.blocks, 1, 1)
             self._pack(self._pack_grid, _BLOCK, 0, arguments)  # It also clears the counters.
             self._run(grid, _BLOCK, layout.shared_bytes, (*arguments, steps, first, end))
+
+
+def parameters_of(program: StepProgram) -> list[str]:
+    """The formats of the workspace, `Tensors` and `Extent`. The packing kernel has no `Extent`."""
+    tensors = ["Qqqq" if isinstance(kind, Weight) else "Qqq" for kind in program.tensors]
+    return ["Q", "".join(tensors), "iii"]
 
 
 def tensor_arguments(
@@ -160,4 +164,4 @@ def _chip(gpu: CudaDevice) -> Chip:
 @functools.cache
 def _empty_kernel(gpu: CudaDevice) -> SourceKernel:
     compiled = gpu.target.compile_source('extern "C" __global__ void refluent_empty() {}')
-    return SourceKernel(gpu, compiled, "refluent_empty", "")
+    return SourceKernel(gpu, compiled, "refluent_empty", [])
