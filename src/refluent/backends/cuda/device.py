@@ -60,7 +60,7 @@ class SourceKernel:
         self, device: CudaDevice, compiled: Compiled, name: str, parameters: Sequence[str]
     ) -> None:
         self._device = device
-        self._parameters = parameters
+        self._formats = parameters
         self._function = device.load_function(compiled, name)
         device.allow_shared_bytes(self._function, device.limits.shared_bytes)
         if device.has_clusters:
@@ -70,7 +70,7 @@ class SourceKernel:
         """Launches with `cluster` blocks to a cluster along x, or with all blocks resident."""
         attributes = _attributes(cluster, cooperative)
         launch_configured = self._device.driver.functions["launch_configured"]
-        offsets = offsets_of(self._parameters)
+        offsets = offsets_of(self._formats)
 
         @functools.cache
         def addresses_in(buffer: int) -> Any:
@@ -82,7 +82,7 @@ class SourceKernel:
             config = LaunchConfig(grid, block, shared, stream, attributes, len(attributes))
             return launch_configured(byref(config), function, addresses_in(extra[1]), None)
 
-        layout, function = "".join(self._parameters), self._function
+        layout, function = "".join(self._formats), self._function
         return make_launch(
             self._device, layout, lambda *_: function, (), send if attributes else None
         )
