@@ -18,9 +18,9 @@ STAGES = [(64, 64, 1), (64, 64, 1), (64, 128, 2), (128, 128, 1)]
 STAGES += [(128, 256, 2), (256, 256, 1), (256, 512, 2), (512, 512, 1)]
 
 
-def refluent_resnet():
+def refluent_resnet(layer=rf.Conv):
     def normalized(inputs, outputs, size, stride):
-        conv = rf.Conv(inputs, outputs, (size, size), stride=stride, padding="same", bias=False)
+        conv = layer(inputs, outputs, (size, size), stride=stride, padding=size // 2, bias=False)
         return conv, rf.BatchNorm(outputs)
 
     def block(inputs, outputs, stride):
@@ -110,6 +110,11 @@ def compare(device, batch, mixed, rounds):
     images = torch.randn(batch, 3, 224, 224, device=device).contiguous(memory_format=layout)
     labels = torch.randint(1000, (batch,), device=device)
     ours = refluent_resnet()
+    models = {
+        "torch.nn": torch_resnet(ours),
+        "Conv": ours,
+        "CrossCor": refluent_resnet(rf.CrossCor),
+    }
     steps = {
         name: training_step(
             model.to(device, memory_format=layout),
@@ -117,12 +122,12 @@ def compare(device, batch, mixed, rounds):
             labels,
             bfloat16 if mixed else contextlib.nullcontext,
         )
-        for name, model in {"torch.nn": torch_resnet(ours), "Refluent": ours}.items()
+        for name, model in models.items()
     }
     times = timing.milliseconds(steps, device, rounds, batch_ms=60)
     setting = "bfloat16 autocast, channels last" if mixed else "float32"
-    ratio = f"{times['Refluent'] / times['torch.nn']:.3f}"
-    timing.print_row(setting, batch, f"{times['torch.nn']:.2f}", f"{times['Refluent']:.2f}", ratio)
+    ratios = [f"{times[name] / times['torch.nn']:.3f}" for name in ("Conv", "CrossCor")]
+    timing.print_row(setting, batch, f"{times['torch.nn']:.2f}", *ratios)
 
 
 def main():
@@ -134,7 +139,7 @@ def main():
     on_gpu = options.device != "cpu"
     check_agreement(options.device)
     print(f"ResNet-18, one training step on 224×224 images; {timing.hardware(options.device)}\n")
-    timing.print_header("Setting", "Batch", "`torch.nn` (ms)", "Refluent (ms)", "Ratio")
+    timing.print_header("Setting", "Batch", "`torch.nn` (ms)", "With `Conv`", "With `CrossCor`")
     for batch in options.batch or ([64, 256] if on_gpu else [16]):
         for mixed in [False, True] if on_gpu else [False]:
             compare(options.device, batch, mixed, options.rounds)
