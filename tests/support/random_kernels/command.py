@@ -3,6 +3,7 @@
 import argparse
 import faulthandler
 import gc
+import multiprocessing
 import os
 import sys
 import tempfile
@@ -44,6 +45,14 @@ def outcome(options, seed):
     return "agreed", ""
 
 
+def outcomes(options, seeds):
+    """From one pool after another, because a pool that replaces its own workers can hang."""
+    share, context = _SEEDS_PER_PROCESS * options.workers, multiprocessing.get_context("spawn")
+    for first in range(0, len(seeds), share):
+        with ProcessPoolExecutor(options.workers, context, start_worker) as pool:
+            yield from pool.map(partial(outcome, options), seeds[first : first + share])
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m support.random_kernels", description=__doc__)
     parser.add_argument("start", type=int, help="the first seed")
@@ -53,18 +62,10 @@ def main():
     parser.add_argument("--shrink", action="store_true", help="print each failure, made small")
     options = parser.parse_args()
 
-    seeds, counts, start = (
-        range(options.start, options.start + options.count),
-        Counter(),
-        time.time(),
-    )
-    pool = ProcessPoolExecutor(
-        options.workers, initializer=start_worker, max_tasks_per_child=_SEEDS_PER_PROCESS
-    )
-    with tempfile.TemporaryDirectory() as os.environ["REFLUENT_CACHE_DIR"], pool:
-        for seed, (word, detail) in zip(
-            seeds, pool.map(partial(outcome, options), seeds), strict=True
-        ):
+    seeds = range(options.start, options.start + options.count)
+    counts, start = Counter(), time.time()
+    with tempfile.TemporaryDirectory() as os.environ["REFLUENT_CACHE_DIR"]:
+        for seed, (word, detail) in zip(seeds, outcomes(options, seeds), strict=True):
             counts[word] += 1
             print(seed, word, detail, flush=True)
     print(f"{dict(counts)} in {time.time() - start:.0f} s")
