@@ -90,6 +90,19 @@ def test_adds_to_one_address_leave_the_loop_that_all_threads_run():
     assert "exchange" in [array.name for array in cooperate(reverse).arrays()]
 
 
+def test_a_long_loop_reads_from_tiles_only_what_is_the_same_for_all_threads():
+    def weigh(a, x, y):
+        i = simt.grid(1)
+        if i < y.size:
+            s = 0.0
+            for j in range(x.shape[1]):
+                s += a[j, i] * x[simt.blockIdx.y, j] + y[j]
+            y[i] = s
+
+    staged = cooperate(compiled(weigh, (2, 3), 64, (50, 128), (3, 50), 128)[0])
+    assert [array.name for array in staged.arrays()].count("tile") == 1
+
+
 @pytest.mark.parametrize(
     ("write", "message"),
     [

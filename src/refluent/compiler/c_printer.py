@@ -277,6 +277,8 @@ class _Printer:
             return self.call(f"{spelling}<{type_name(type)}>", *operands)
         if op.name in _WRAPPING and type in (I32, I64) and not op.attr:
             return self.call(f"rf_{op.name}", *operands)
+        if op.name == "rsqrt" and op.attr:
+            return self.call("rf_rsqrt_of_normal", *operands)
         if not spelling.isidentifier():
             return f" {spelling} ".join(operands) if len(operands) == 2 else spelling + operands[0]
         is_single = type is F32 and not spelling.startswith("rf_")

@@ -2,7 +2,7 @@
 
 import linecache
 import math
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import numpy as np
@@ -12,7 +12,7 @@ from support.random_kernels.program import NUMBERS
 from support.random_kernels.reference import run_as_python
 
 from refluent import simt
-from refluent.compiler.passes import lowering
+from refluent.compiler.passes import lowering, staging
 from refluent.simt import executable
 
 _OF_VALUES = ("interpreter", "values")
@@ -23,6 +23,7 @@ _STEP = 1e-6
 _LEAST_MARGIN = 1e-5
 _MOST_STEEPNESS = 2000
 _DRAWS = 6
+_SMALL_TILES = {"FEWEST_THREADS": 1, "FEWEST_TRIPS": 2, "SHORTEST_TILE": 2}
 _TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5}
 
 
@@ -46,12 +47,17 @@ def check(program, device, seed, only=None):
     - Gradients: reverse mode, against each of the tangents.
     - For one seed in seven, in float64: double backward, and differences of gradients.
 
-    With an odd seed, the CPU also gets the rewrites that are meant for GPUs. `only` names
-    the one stage to run after the interpreter's.
+    With an odd seed, the CPU also gets the rewrites that are meant for GPUs. With two seeds
+    in three, even short loops are cut into tiles. `only` names the one stage to run after the
+    interpreter's.
     """
     as_gpu = seed % 2 and torch.device(device).type == "cpu"
     lower = _lower_with_gpu_sums if as_gpu else lowering.lower
-    with mock.patch.object(executable, "lower", lower), mock.patch("torch.empty", _rubbish):
+    with (
+        mock.patch.object(executable, "lower", lower),
+        mock.patch("torch.empty", _rubbish),
+        mock.patch.multiple(staging, **_SMALL_TILES) if seed % 3 else nullcontext(),
+    ):
         stages = _OF_VALUES + _OF_DERIVATIVES + _BY_DIFFERENCES[: 1 if seed % 7 else 2]
         _check_with_some_data(program, device, {"interpreter", only} if only else stages)
 

@@ -50,6 +50,13 @@ RF_INLINE i64 rf_saturate(i64, float x) {
   return y;
 }
 
+// For an `x` that is not subnormal, the same bits as `rsqrtf`.
+#define RF_HAS_RSQRT_OF_NORMAL
+RF_INLINE float rf_rsqrt_of_normal(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Within two units in the last place, and with no branch.
 RF_INLINE float rf_fast_div(float a, float b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

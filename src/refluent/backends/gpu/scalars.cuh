@@ -47,6 +47,10 @@ RF_INLINE double rf_abs(double x) { return fabs(x); }
 RF_INLINE float rf_sigmoid(float x) { return rf_fast_div(1, 1 + expf(-x)); }
 RF_INLINE double rf_sigmoid(double x) { return 1 / (1 + exp(-x)); }
 
+#ifndef RF_HAS_RSQRT_OF_NORMAL
+RF_INLINE float rf_rsqrt_of_normal(float x) { return rsqrtf(x); }
+#endif
+
 template <class T> RF_COLD T rf_long_fmod(T a, T b) { return fmod(a, b); }
 
 // While the quotient is a small integer it is at most one too large, and the fma is exact.

@@ -26,6 +26,9 @@ from refluent.compiler.ir import (
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
 from refluent.compiler.primitives import PRIMITIVES
 
+# The `attr` of an `if` that holds a barrier, and whose first side is run even by tagging threads.
+BY_ALL = "by all"
+
 
 def converge(function: Function, *, whole_block: bool = False) -> Function:
     """With `whole_block`, warp operations too are reached by the whole block together."""
@@ -85,6 +88,8 @@ class Convergence(Rewriter):
     def rewrite(self, op: Op) -> Values:
         if op.name in ("block_count", "ballot"):
             return self.like(op, [self.apply("and", self.new(op.operands[0]), self.active)])
+        if op.attr is BY_ALL:
+            return self.under(TRUE, op.blocks[0])
         if not op.blocks or not contains(op, COLLECTIVES):
             return super().rewrite(op)
         in_block = self.whole_block or contains(op, BLOCK_COLLECTIVES)

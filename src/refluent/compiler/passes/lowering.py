@@ -6,9 +6,10 @@ import math
 from dataclasses import dataclass, replace
 
 from refluent.compiler.analysis.flow import uses
+from refluent.compiler.analysis.magnitudes import is_never_tiny
 from refluent.compiler.analysis.memory import storage
 from refluent.compiler.analysis.uniformity import IN_WARP, variations
-from refluent.compiler.dtypes import I32, I64
+from refluent.compiler.dtypes import F32, I32, I64
 from refluent.compiler.ir import COLLECTIVES, FOREVER, Array, Const, Function, Op, Space, Value
 from refluent.compiler.passes.converge import converge
 from refluent.compiler.passes.countdowns import align_countdowns, has_countdowns
@@ -19,6 +20,7 @@ from refluent.compiler.passes.lanes import Lanes
 from refluent.compiler.passes.narrow import narrow
 from refluent.compiler.passes.pipeline import has_loops, optimise, tidy
 from refluent.compiler.passes.rewrite import Rewriter, Values
+from refluent.compiler.passes.staging import stage_loads
 from refluent.compiler.passes.sums import sum_within_warps
 from refluent.compiler.passes.transpose import transpose_sums
 from refluent.compiler.sizes import round_up
@@ -59,6 +61,8 @@ def lower(function: Function, *, is_gpu: bool) -> Lowered:
     for op in kernel.body.walk():
         if op.name in ("add", "sub", "mul", "neg") and op.result.type is I32:
             op.attr = "exact"  # Knowing that it cannot wrap, a C compiler folds it into addresses.
+        elif op.name == "rsqrt" and op.result.type is F32 and is_never_tiny(op.operands[0]):
+            op.attr = "normal"  # NVIDIA's instruction alone is then right, which saves three.
     used = {*uses(kernel.body), *kernel.arrays(), *flattening.lengths, *flattening.offsets}
     declared = (*function.params, *flattening.lengths, *flattening.offsets)
     flat = {x: flattening.arrays.get(x, x) if isinstance(x, Array) else x for x in declared}
@@ -71,7 +75,7 @@ def lower(function: Function, *, is_gpu: bool) -> Lowered:
 
 
 def cooperate(function: Function) -> Function:
-    """Has the threads of a GPU work together: in their sums, and in where their loops stand."""
+    """Has the threads of a GPU work together: in sums, in where their loops stand, and in loads."""
     changed = sum_within_warps(transpose_sums(function))
     if has_countdowns(changed):
         variation = variations(changed)
@@ -81,7 +85,9 @@ def cooperate(function: Function) -> Function:
             lambda b, count: Lanes(b).reduce_present("max", count)[0].value,
         )
         changed = converge(aligned)
-    return function if changed is function else optimise(changed)
+    function = function if changed is function else optimise(changed)
+    staged = stage_loads(function)
+    return function if staged is function else optimise(staged)
 
 
 def lower_scalar(function: Function) -> Function:

@@ -7,9 +7,13 @@ from dataclasses import dataclass
 
 from refluent.compiler.analysis.uniformity import ACROSS_WARPS, AXES
 from refluent.compiler.builder import Builder, Term
-from refluent.compiler.dtypes import BOOL, I64, DType
+from refluent.compiler.dtypes import I64
 from refluent.compiler.ir import BLOCK_SIZE, THREAD, TRUE, Array, Block, Const, Op, Space, Value
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
+
+Field = tuple[Array, Const]  # A column of an array that has a row for each thread.
+
+_WIDEST_LOAD = 16  # In bytes.
 
 
 @dataclass(frozen=True)
@@ -38,19 +42,27 @@ class Worker(Rewriter):
         self.peers = math.prod(sizes[axis] for axis in sums.axes)
         self.me = self.index_along(sums.axes)
         self.first = self.index_along(tuple({0, 1, 2} - {*sums.axes})) * self.peers
-        self.personal: dict[Value, Array] = {}  # Where each peer has left its own,
-        self.common: dict[Value, Array] = {}  # and what is the same for all that are present.
+        self.personal: dict[Value, Field] = {}  # Where each peer has left its own,
+        self.common: dict[Value, Field] = {}  # and what is the same for all that are present.
         self.present: Value = Const(I64, self.peers)  # How many are.
 
     def index_along(self, axes: tuple[int, ...]) -> Term:
         slowest_first = sorted(axes, reverse=True)
         return self.flat_index(*([kind[k] for k in slowest_first] for kind in (THREAD, BLOCK_SIZE)))
 
-    def place(self, peer: Term | Value | int) -> tuple[Value]:
-        return ((self.first + peer).value,)
+    def place(self, field: Field, peer: Term | Value | int) -> tuple[Array, Values]:
+        return field[0], ((self.first + peer).value, field[1])
 
-    def buffer(self, type: DType) -> Array:
-        return Array("exchange", type, (Const(I64, math.prod(self.sizes)),), Space.SHARED)
+    def fields(self, values: list[Value]) -> dict[Value, Field]:
+        """Values of one type lie side by side, so that one instruction loads several."""
+        fields, rows = {}, Const(I64, math.prod(self.sizes))
+        for type in dict.fromkeys(x.type for x in values):
+            alike, most = [x for x in values if x.type is type], _WIDEST_LOAD // type.itemsize
+            for group in (alike[k : k + most] for k in range(0, len(alike), most)):
+                width = Const(I64, 1 << (len(group) - 1).bit_length())
+                array = Array("exchange", type, (rows, width), Space.SHARED)
+                fields |= {x: (array, Const(I64, k)) for k, x in enumerate(group)}
+        return fields
 
     def share(self, variations: dict[Value, int], active: Value) -> None:
         """Leaves these values for the peers. Those of the active ones come first, with no gaps."""
@@ -59,27 +71,23 @@ class Worker(Rewriter):
         if active != TRUE:
             variations = variations | {THREAD[axis]: among_peers for axis in self.sums.axes}
             seat, self.present = self.count_off(active)
-            self.common = {
-                x: self.buffer(x.type) for x, bits in variations.items() if not bits & among_peers
-            }
-        self.personal = {
-            x: self.buffer(x.type) for x, bits in variations.items() if bits & among_peers
-        }
+            self.common = self.fields([x for x in variations if not variations[x] & among_peers])
+        self.personal = self.fields([x for x in variations if variations[x] & among_peers])
 
         def store() -> None:
-            for value, array in (self.personal | self.common).items():
-                self.store(array, self.place(seat), self.new(value))
+            for value, field in (self.personal | self.common).items():
+                self.store(*self.place(field, seat), self.new(value))
 
         self.branch(active, store)
 
     def count_off(self, active: Value) -> Values:
         """How many active peers come before this thread, and how many there are."""
-        flags, peers = self.buffer(BOOL), Const(I64, self.peers)
-        self.store(flags, self.place(self.me), active)
+        flags, peers = self.fields([active])[active], Const(I64, self.peers)
+        self.store(*self.place(flags, self.me), active)
         (in_block,) = self.emit("block_count", (active,), (I64,))
 
         def count(peer: Value, before: Value, total: Value) -> Values:
-            one = self.term(self.load(flags, self.place(peer))).cast(I64)
+            one = self.term(self.load(*self.place(flags, peer))).cast(I64)
             return TRUE, ((self.me > peer).select(one, 0) + before).value, (one + total).value
 
         found = self.branch(
@@ -94,7 +102,7 @@ class Worker(Rewriter):
 
     def take_iterations(self) -> None:
         """With fewer iterations than peers, the peers form teams that each sum over their own."""
-        self.values |= {x: self.load(array, self.place(0)) for x, array in self.common.items()}
+        self.values |= {x: self.load(*self.place(field, 0)) for x, field in self.common.items()}
         count = self.term(self.new(self.sums.loop.operands[0]))
         width = self.term(Const(I64, self.peers))
         for fewer in (self.peers >> k for k in range(1, self.peers.bit_length())):
@@ -124,11 +132,10 @@ class Worker(Rewriter):
             self.flush(site, self.load(total, ()))
 
     def become(self, peer: Term) -> None:
-        place = self.place(peer)
+        self.values |= {x: self.load(*self.place(at, peer)) for x, at in self.personal.items()}
         for axis in self.sums.axes:
             self.values[THREAD[axis]] = (peer % self.sizes[axis]).value
             peer = peer // self.sizes[axis]
-        self.values |= {x: self.load(array, place) for x, array in self.personal.items()}
 
     def flush(self, site: Op, total: Value) -> None:
         """A total that is not zero shows that some peer reached the site, and passed its checks."""

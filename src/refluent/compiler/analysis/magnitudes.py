@@ -1,0 +1,31 @@
+"""Lower bounds on floats, such as that of a sum of squares with a constant added."""
+
+from __future__ import annotations
+
+import math
+
+from refluent.compiler.ir import Const, Value
+
+_LEAST_NORMAL = 2.0**-126
+_DEEPEST = 6
+
+
+def is_never_tiny(value: Value) -> bool:
+    """Whether a float32 is sure to be NaN, or positive and not subnormal."""
+    return _least(value, _DEEPEST) >= _LEAST_NORMAL
+
+
+def _least(value: Value, depth: int) -> float:
+    """A number that `value` is never below. Rounding cannot take a sum below one of its terms."""
+    if isinstance(value, Const):
+        return -math.inf if math.isnan(value.value) else value.value
+    op = value.op
+    if op is None or depth == 0:
+        return -math.inf
+    is_square = op.name in ("mul", "fma") and op.operands[0] is op.operands[1]
+    if op.name in ("abs", "exp") or (is_square and op.name == "mul"):
+        return 0
+    if op.name == "add" or is_square:
+        terms = [_least(x, depth - 1) for x in op.operands[2 * is_square :]]
+        return max(terms) if min(terms) >= 0 else -math.inf
+    return -math.inf

@@ -1,0 +1,198 @@
+"""Has a block fetch together what all its threads read in a long loop.
+
+In `for j in range(n): total += f(mine, a[j])` each thread would wait for each `a[j]`. The loop is
+cut into tiles instead. Each thread copies one element of a tile to shared memory, and all then read
+them from there, several to an instruction, as a hand-written n-body kernel does.
+"""
+
+from __future__ import annotations
+
+import math
+
+from refluent.compiler.analysis.flow import contains, deciders, nested
+from refluent.compiler.analysis.memory import storage, written
+from refluent.compiler.analysis.uniformity import IN_BLOCK, variations
+from refluent.compiler.builder import Term
+from refluent.compiler.dtypes import I64
+from refluent.compiler.ir import (
+    BLOCK_SIZE,
+    COLLECTIVES,
+    FOREVER,
+    THREAD,
+    TRUE,
+    Array,
+    Block,
+    Const,
+    Function,
+    Op,
+    Space,
+    Value,
+)
+from refluent.compiler.passes.converge import BY_ALL, converge
+from refluent.compiler.passes.loops import size
+from refluent.compiler.passes.rewrite import Rewriter, Values, zero
+from refluent.compiler.primitives import PRIMITIVES
+
+FEWEST_THREADS = 64
+FEWEST_TRIPS = 128
+SHORTEST_TILE = 256
+_LARGEST_BODY = 120  # A larger one has enough other work to do while it waits.
+_DEEPEST_FORMULA = 12
+_MOST_SHARED_BYTES = 40 * 1024  # With the kernel's own arrays.
+
+
+def stage_loads(function: Function) -> Function:
+    low, high = zip(*(function.bounds[size] for size in BLOCK_SIZE), strict=True)
+    if low != high or math.prod(low) < FEWEST_THREADS or _may_wait(function):
+        return function
+    staging = _Staging(function, math.prod(low))
+    return converge(staging.run(function)) if staging.tiles else function
+
+
+def _may_wait(function: Function) -> bool:
+    """Whether a thread might spin until another acts, which a new barrier could prevent."""
+    return any(
+        op.name == "fence" or (op.name == "loop" and op.operands[0] == FOREVER)
+        for op in function.body.walk()
+    )
+
+
+def _bytes(array: Array) -> float:
+    sizes = [x.value if isinstance(x, Const) else math.inf for x in array.shape]
+    return math.prod(sizes) * array.dtype.itemsize
+
+
+def _ingredients(value: Value) -> Values | None:
+    """What a value is a pure function of, once its checks have passed."""
+    op = value.op
+    if op is not None and op.name == "if":
+        return (*op.operands, *(side.results[op.results.index(value)] for side in op.blocks))
+    if op is not None and (op.name == "check" or op.name in PRIMITIVES):
+        return op.operands[:1] if op.name == "check" else op.operands
+    return None
+
+
+class _Staging(Rewriter):
+    def __init__(self, function: Function, threads: int) -> None:
+        super().__init__()
+        self.threads, self.length = threads, max(threads, SHORTEST_TILE)
+        self.tiles: dict[Op, dict[Op, Array]] = {}  # By loop, and then by load.
+        self.staged: dict[Op, tuple[Array, Value]] = {}  # Where each load is, in a tile's loop.
+        self.changing = written(function.body)
+        own = [array for array in function.arrays() if array.space is Space.SHARED]
+        self.room = _MOST_SHARED_BYTES - sum(map(_bytes, own))
+        self.given = {x for x in function.params if isinstance(x, Value)}
+        candidates = [(op, around) for op, around in nested(function.body) if self.suits(op)]
+        variation = variations(function, converged=True) if candidates else {}
+        for loop, around in candidates:
+            if not any(variation[x] & IN_BLOCK for outer in around for x in deciders(outer)):
+                self.choose(loop, {outer.blocks[0].params[0] for outer in around})
+
+    def suits(self, op: Op) -> bool:
+        if op.name != "loop":
+            return False
+        (body,), count = op.blocks, op.operands[0]
+        if isinstance(count, Const) and count.value < FEWEST_TRIPS:
+            return False
+        is_plain = not any(contains(x, {"loop", *COLLECTIVES}) for x in body.ops)
+        return is_plain and body.results[0] == TRUE and size(body) <= _LARGEST_BODY
+
+    def choose(self, loop: Op, counters: set[Value]) -> None:
+        """Finds the loads whose indices any thread could work out, even one that tags along."""
+        (body,) = loop.blocks
+        if not self.is_common(loop.operands[0], counters):
+            return
+        for op in body.walk():
+            if op.name != "load" or op.array.space is not Space.GLOBAL:
+                continue
+            tile = Array("tile", op.result.type, (Const(I64, self.length),), Space.SHARED)
+            # Only floats, because an integer's own type may be what keeps an index in bounds.
+            if (
+                op.result.type.is_float
+                and storage(op.array) not in self.changing
+                and all(self.is_common(x, {*counters, body.params[0]}) for x in op.indices)
+                and _bytes(tile) <= self.room
+            ):
+                self.room -= _bytes(tile)
+                self.tiles.setdefault(loop, {})[op] = tile
+
+    def is_common(self, value: Value, counters: set[Value]) -> bool:
+        level = {value}
+        for _ in range(_DEEPEST_FORMULA):
+            parts = [_ingredients(x) for x in level if not self.is_known(x, counters)]
+            if None in parts or not parts:
+                return not parts
+            level = {x for part in parts for x in part or ()}
+        return False
+
+    def is_known(self, value: Value, counters: set[Value]) -> bool:
+        is_builtin = type(value) is not Value and value not in THREAD
+        return is_builtin or value in self.given or value in counters
+
+    def afresh(self, value: Value, known: dict[Value, Value]) -> Value:
+        """A common value, computed with no check and no branch."""
+        if value not in known:
+            if value.op is None:
+                return self.new(value)
+            operands = tuple(self.afresh(x, known) for x in _ingredients(value) or ())
+            name = "select" if value.op.name == "if" else value.op.name
+            is_check = name == "check"
+            known[value] = operands[0] if is_check else self.primitive(name, operands, value.type)
+        return known[value]
+
+    def rewrite(self, op: Op) -> Values:
+        if op in self.staged:
+            tile, place = self.staged[op]
+            return (self.load(tile, (self.cast(place, I64),)),)
+        if op not in self.tiles:
+            return super().rewrite(op)
+        count, copy = self.term(self.afresh(op.operands[0], {})), super().rewrite
+
+        def if_anyone_is_here() -> Values:
+            (present,) = self.emit("block_count", (TRUE,), (I64,))
+            initial = self.all_new(op.operands[1:])
+            anyone = self.apply("ne", present, 0)
+            return self.branch(anyone, lambda: self.by_tiles(op, count), lambda: initial)
+
+        return self.branch((count >= FEWEST_TRIPS).value, if_anyone_is_here, lambda: copy(op))
+
+    def by_tiles(self, loop: Op, count: Term) -> Values:
+        def one_tile(number: Value, *initial: Value) -> Values:
+            start = self.term(number) * self.length
+            trips = (count - start).apply("min", self.length)
+            with self.inside(Block()) as filling:
+                self.fill(loop, start)
+            self.emit("if", (TRUE,), attr=BY_ALL, blocks=(filling, Block()))
+
+            def step(place: Value, *carried: Value) -> Values:
+                self.staged = {load: (tile, place) for load, tile in self.tiles[loop].items()}
+                results = self.inline(loop.blocks[0], (start + place).value, *carried)
+                self.staged = {}
+                return results
+
+            return TRUE, *self.loop(trips.value, initial, step)
+
+        tiles = (count - 1) // self.length + 1
+        return self.loop(tiles.value, self.all_new(loop.operands[1:]), one_tile)
+
+    def fill(self, loop: Op, start: Term) -> None:
+        """All loads come first, so that they are under way while the last tile is finished."""
+        stores = []
+        for first in range(0, self.length, self.threads):
+            place = self.thread_in_block() + first
+            known = {loop.blocks[0].params[0]: (start + place.cast(start.type)).value}
+            for load, tile in self.tiles[loop].items():
+                stores.append((tile, (place.value,), self.fetch(load, known)))
+        self.emit("barrier")
+        for store in stores:
+            self.store(*store)
+        self.emit("barrier")
+
+    def fetch(self, load: Op, known: dict[Value, Value]) -> Value:
+        """Zero stands for an element that is out of bounds, whose check fails before it is read."""
+        indices = [self.afresh(index, known) for index in load.indices]
+        exists = self.term(TRUE)
+        for index, extent in zip(indices, load.array.shape, strict=True):
+            exists &= self.apply("below", self.cast(index, I64), extent)
+        nothing = [zero(load.result.type)]
+        return self.branch(exists.value, lambda: self.like(load, indices), lambda: nothing)[0]
