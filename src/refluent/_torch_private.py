@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -89,6 +89,10 @@ def unwrapped(value: Any) -> Any:
 def root(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that this is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def any_is_view(tensors: Iterable[Any]) -> bool:
+    return any(map(torch.Tensor._is_view, tensors))
 
 
 def is_differentiated(tensor: torch.Tensor) -> bool:

@@ -25,21 +25,18 @@ def launch_plain(call: Call, tensors: Tensors) -> None:
 
 
 def launch_in_place(launch: Differentiation, tensors: Tensors) -> None:
-    """The common case: no copy is made but of what the kernel overwrites and the gradient reads."""
+    """No copy is made but of what the kernel overwrites and the gradient reads."""
     plan = launch.call.plan
     written = [tensors[array] for _, array in plan.written]
-    storages = [tensor.untyped_storage() for tensor in written]
-    saved = {}
-    for array in launch.needed_inputs:
-        tensor = tensors[array]
-        may_change = tensor.untyped_storage() in storages or readers.is_borrowed(tensor)
-        saved[array] = tensor.clone() if may_change else tensor
+    needed = [tensors[array] for array in launch.needed_inputs]
+    pairs = zip(needed, readers.may_change(needed, written), strict=True)
+    saved = [tensor.clone() if changes else tensor for tensor, changes in pairs]
     readers.prepare_to_overwrite(written)
     read = [array for array in launch.active if array not in plan.outputs]
     # PyTorch differentiates an in-place operation on a view rightly only if that comes first.
     ordered = [_writable(tensors[array]) for array in plan.outputs]
     ordered += [tensors[array] for array in read]
-    _apply_in_place(*ordered, *saved.values(), (launch, tensors, read))
+    _apply_in_place(*ordered, *saved, (launch, tensors, read))
 
 
 def launch_through_copies(launch: Differentiation, tensors: Tensors) -> None:
@@ -70,7 +67,7 @@ def can_work_in_place(plan: Plan, tensors: Tensors) -> bool:
     tensors, such as checkpointing's, would hide them from the launches that overwrite them."""
     if _torch_private.saving_through_hooks():
         return False
-    return len(plan.outputs) == 1 or not any(_is_view(tensors[array]) for array in plan.outputs)
+    return len(plan.outputs) == 1 or not _torch_private.any_is_view(map(tensors.get, plan.outputs))
 
 
 def require_writable(plan: Plan, tensors: Tensors) -> None:
@@ -87,13 +84,9 @@ def require_writable(plan: Plan, tensors: Tensors) -> None:
             )
 
 
-def _is_view(tensor: torch.Tensor) -> bool:
-    return _torch_private.root(tensor) is not tensor
-
-
 def _writable(tensor: torch.Tensor) -> torch.Tensor:
     """A fresh view, since autograd takes one for a leaf if its base has since joined the graph."""
-    return tensor[...] if _is_view(tensor) else tensor
+    return tensor[...] if _torch_private.any_is_view([tensor]) else tensor
 
 
 class _InPlace(torch.autograd.Function):
@@ -115,10 +108,7 @@ class _InPlace(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         launch = ctx.launch
-        try:
-            saved = ctx.saved_tensors
-        except RuntimeError as error:
-            raise RuntimeError(f"{error}\n{_explain_lost_inputs(launch)}") from None
+        saved = saved_by(ctx, launch.call.plan)
         inputs = dict(zip(launch.needed_inputs, saved, strict=False))
         notes = dict(zip(ctx.notes, saved[len(inputs) :], strict=True))
         given: dict[Array, Any] = dict(zip(ctx.arrays, incoming, strict=False))
@@ -127,12 +117,15 @@ class _InPlace(torch.autograd.Function):
         return (*map(gradients.get, ctx.arrays), *[None] * (len(inputs) + 1))
 
 
-def _explain_lost_inputs(launch: Differentiation) -> str:
-    return (
-        f"This concerns a launch of kernel {launch.call.plan.translation.function.name}. A tensor "
-        "that it wrote keeps that history: to reuse it in another training step, pass "
-        "tensor.detach(). An input that PyTorch will overwrite must be passed as a clone."
-    )
+def saved_by(ctx: Any, plan: Plan) -> tuple[torch.Tensor, ...]:
+    try:
+        return ctx.saved_tensors
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"{error}\nThis concerns a launch of kernel {plan.translation.function.name}. A tensor "
+            "that it wrote keeps that history: to reuse it in another training step, pass "
+            "tensor.detach(). An input that PyTorch will overwrite must be passed as a clone."
+        ) from None
 
 
 _apply_in_place = _torch_private.plain_apply(_InPlace)

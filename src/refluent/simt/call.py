@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from refluent.compiler.derivatives import Derived
@@ -17,7 +17,7 @@ class Call:
 
     __slots__ = ("plan", "scalars")
 
-    def __init__(self, plan: Plan, leaves: Sequence[Any]) -> None:
+    def __init__(self, plan: Plan, leaves: Sequence[Any] | Mapping[int, Any]) -> None:
         self.plan = plan
         self.scalars = plan.scalars(leaves)
 

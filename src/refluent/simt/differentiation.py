@@ -12,7 +12,7 @@ from refluent.compiler.derivatives import Derived, Family, Kind, Role
 from refluent.compiler.derivatives.gather import Coverage
 from refluent.compiler.derivatives.tape import TapeLayout, bound_lengths
 from refluent.compiler.errors import DerivativeError
-from refluent.compiler.ir import Array, Const, Value
+from refluent.compiler.ir import Array, Const
 from refluent.simt.call import Call
 from refluent.simt.executable import Scalars, Tensors, allocate_tapes, bytes_per_thread
 from refluent.simt.signature import TORCH_DTYPES
@@ -49,6 +49,12 @@ class Differentiation:
     def needed_inputs(self) -> Sequence[Array]:
         """The arrays whose values from before the launch the derivatives read."""
         return () if isinstance(self._family, DerivativeError) else self._family.needed_inputs
+
+    @property
+    def needs_only_inputs(self) -> bool:
+        """Whether it has derivatives, and `record` gives no notes."""
+        family = self._family
+        return isinstance(family, Family) and not (family.contests or family.journal.layout.arrays)
 
     def record(self, tensors: Tensors) -> Tensors:
         """Runs the kernel, and gives the notes that derivatives need besides the inputs."""
@@ -106,9 +112,11 @@ class Differentiation:
     ) -> Tensors:
         scalars, tensors = self.call.scalars.copy(), {}
         sources = {Kind.INPUT: inputs, Kind.WINNERS: notes, Kind.COTANGENT: cotangents}
-        for array, role, copy, blank in self._provisions(derived):
+        for array, role, copy, blank in self.provisions(derived):
             source = _source(role, sources, directions)
-            tensors[array] = blank() if source is None else _conform(source, array, copy, scalars)
+            tensors[array] = blank() if source is None else conform(source, array, copy)
+            if array.strides is not None:
+                scalars.update(zip(array.strides, tensors[array].stride(), strict=True))
         if executable := self.call.executable(derived):
             if executable.tapes.lengths:
                 scalars |= self._tape_lengths(executable.tapes, inputs, notes)
@@ -120,7 +128,7 @@ class Differentiation:
             self.call.launch(derived, scalars, tensors)
         return tensors
 
-    def _provisions(self, derived: Derived) -> list[tuple[Array, Role, bool, Blank]]:
+    def provisions(self, derived: Derived) -> list[tuple[Array, Role, bool, Blank]]:
         """Each array, its role, whether it is written, and what makes it if nothing is given."""
         known = self.call.plan.provisions
         if derived not in known:
@@ -130,13 +138,19 @@ class Differentiation:
             ]
         return known[derived]
 
+    def shape_of(self, array: Array, like: Array) -> Sequence[int]:
+        constants = [x.value for x in array.shape if isinstance(x, Const)]
+        return self.call.plan.shapes.get(like, constants)
+
+    def maker(self, make: Callable[..., torch.Tensor], array: Array, like: Array) -> Blank:
+        dtype, device = TORCH_DTYPES[array.dtype], self.call.plan.device
+        return partial(make, self.shape_of(array, like), dtype=dtype, device=device)
+
     def _blank(self, array: Array, like: Array, stored: Coverage | None = None) -> Blank:
         """Makes zeros, or leaves the memory unset if the launch will store every element."""
-        plan = self.call.plan
-        shape = plan.shapes.get(like, [x.value for x in array.shape if isinstance(x, Const)])
-        covered = stored and stored.is_whole(shape, plan.geometry.extents)
-        make = torch.empty if covered else torch.zeros
-        return partial(make, shape, dtype=TORCH_DTYPES[array.dtype], device=plan.device)
+        extents = self.call.plan.geometry.extents
+        covered = stored and stored.is_whole(self.shape_of(array, like), extents)
+        return self.maker(torch.empty if covered else torch.zeros, array, like)
 
     def _tape_lengths(self, layout: TapeLayout, inputs: Tensors, notes: Tensors) -> Scalars:
         """Bounded from the launch's sizes if that is good enough, else counted on the device."""
@@ -219,14 +233,11 @@ def _source(
     return sources[role.kind].get(role.of) if role.kind in sources else None
 
 
-def _conform(source: torch.Tensor, array: Array, copy: bool, scalars: Scalars) -> torch.Tensor:
+def conform(source: torch.Tensor, array: Array, copy: bool) -> torch.Tensor:
     """`source` in the type and layout that `array` was compiled for."""
     dtype, strides = TORCH_DTYPES[array.dtype], array.strides
     if copy or source.dtype is not dtype or _torch_private.is_implicit(source):
-        source = source.to(dtype, memory_format=torch.contiguous_format, copy=True)
-    elif strides is None or (isinstance(strides[-1], Const) and source.stride(-1) != 1):
-        source = source.contiguous()
-    if strides is not None:
-        known: dict[Value, int] = dict(zip(strides, source.stride(), strict=True))
-        scalars.update(known)
+        return source.to(dtype, memory_format=torch.contiguous_format, copy=True)
+    if strides is None or (isinstance(strides[-1], Const) and source.stride(-1) != 1):
+        return source.contiguous()
     return source

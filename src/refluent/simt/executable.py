@@ -79,6 +79,25 @@ class Executable:
                 return self.launch(device, geometry, scalars, tensors, named=True)
         if self.unordered and torch.are_deterministic_algorithms_enabled():
             _alert_not_deterministic(self.name, self.unordered)
+        shared_bytes = self.shared_bytes(device, geometry, scalars)
+        launch = self.load(device)
+        spread_out = []
+        for array, copies in self.copies.items():
+            total = tensors[copies] = tensors[array]
+            shape = copies_for(total.numel(), geometry)
+            scalars.update(zip(copies.shape, shape, strict=True))
+            if shape[0] > 1:
+                tensors[copies] = total.new_zeros(shape)
+                spread_out.append((total, tensors[copies]))
+        if self.wave:
+            self._launch_in_waves(launch, geometry, shared_bytes, scalars, tensors)
+        else:
+            launch(geometry.grid, geometry.block, shared_bytes, self._arguments(scalars, tensors))
+        for total, addends in spread_out:
+            add_up(addends, total)
+
+    def shared_bytes(self, device: Device, geometry: Geometry, scalars: Scalars) -> int:
+        """What a block needs. Adds the layout to `scalars`."""
         shared_bytes = self.lowered.static_bytes
         scalars[self.shared_size] = geometry.shared_bytes
         if geometry.shared_bytes or self.lowered.dynamic_scales:
@@ -91,41 +110,20 @@ class Executable:
                 remedy="Use smaller shared arrays. A derivative needs a float32 or float64 shadow "
                 "of each, besides the arrays themselves.",
             )
-        launch = self._loaded.get(device) or self._load(device)
-        spread_out = self._spread(geometry, scalars, tensors) if self.copies else ()
-        if self.wave:
-            self._launch_in_waves(launch, geometry, shared_bytes, scalars, tensors)
-        else:
-            launch(geometry.grid, geometry.block, shared_bytes, self._arguments(scalars, tensors))
-        for total, copies in spread_out:
-            torch.sum(copies[:, : total.numel()], 0, out=total.view(-1))
+        return shared_bytes
 
-    def _load(self, device: Device) -> Launch:
-        return self._loaded.setdefault(device, device.load(self.lowered.kernel))
+    def load(self, device: Device) -> Launch:
+        if device not in self._loaded:
+            self._loaded.setdefault(device, device.load(self.lowered.kernel))
+        return self._loaded[device]
 
     def _arguments(self, scalars: Scalars, tensors: Tensors) -> list[int | float]:
         for length, array in self.lowered.lengths.items():
             scalars[length] = tensors[array].numel()
         return [
-            tensors[x].data_ptr() or _no_memory(x, tensors[x]) if is_array else scalars[x]
+            tensors[x].data_ptr() or no_memory(x, tensors[x]) if is_array else scalars[x]
             for x, is_array in self._params
         ]
-
-    def _spread(
-        self, geometry: Geometry, scalars: Scalars, tensors: Tensors
-    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Where many threads add to few elements, gives them copies to add to instead."""
-        spread_out = []
-        for array, copies in self.copies.items():
-            total = tensors[copies] = tensors[array]
-            pitch = round_up(max(1, total.numel()), _COPY_ALIGNMENT)
-            count = min(MOST_COPIES, _MOST_SPREAD_ELEMENTS // pitch, geometry.blocks // 8)
-            count = 1 << count.bit_length() - 1 if count >= 8 else 1
-            scalars.update(zip(copies.shape, (count, pitch), strict=True))
-            if count > 1:
-                tensors[copies] = total.new_zeros(count, pitch)
-                spread_out.append((total, tensors[copies]))
-        return spread_out
 
     def _launch_in_waves(
         self, launch: Launch, geometry: Geometry, shared: int, scalars: Scalars, tensors: Tensors
@@ -150,7 +148,18 @@ class Executable:
             launch(grid, geometry.block, shared, self._arguments(scalars, tensors))
 
 
-def _no_memory(array: Array, tensor: torch.Tensor) -> int:
+def copies_for(elements: int, geometry: Geometry) -> tuple[int, int]:
+    """Where many threads add to few elements, they add to copies: how many, and their pitch."""
+    pitch = round_up(max(1, elements), _COPY_ALIGNMENT)
+    count = min(MOST_COPIES, _MOST_SPREAD_ELEMENTS // pitch, geometry.blocks // 8)
+    return 1 << count.bit_length() - 1 if count >= 8 else 1, pitch
+
+
+def add_up(copies: torch.Tensor, total: torch.Tensor) -> None:
+    torch.sum(copies.narrow(1, 0, total.numel()), 0, out=total.view(-1))
+
+
+def no_memory(array: Array, tensor: torch.Tensor) -> int:
     if tensor.numel():
         raise LaunchError(
             f"`{array.name}` has no memory: it is one of autograd's implicit zeros, or its storage "

@@ -16,12 +16,15 @@ from refluent.simt.differentiation import Differentiation
 from refluent.simt.geometry import Request
 from refluent.simt.plan import Plan
 from refluent.simt.planner import Planner
+from refluent.simt.shortcut import took_shortcut
 
 
 def launch(planner: Planner, request: Request, leaves: Sequence[Any]) -> None:
     """`leaves` are the arguments with tuples flattened, and every array a tensor."""
     transformed = _torch_private.transforming()
     plan = planner.plan(request, leaves, dense=transformed)
+    if not transformed and took_shortcut(plan, leaves):
+        return None
     if plan.translation.half_sums:
         return _launch_summing_in_float32(planner, request, leaves, plan)
     tensors = {array: leaves[place] for place, array in plan.arrays}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from refluent.compiler.sizes import extent
 from refluent.simt import signature
 from refluent.simt.geometry import Request, resolve
 from refluent.simt.overlap import repeats_elements
+from refluent.simt.repeat import picker
 from refluent.simt.variants import Translation
 
 _META_LIMITS = Limits(1024, (1024, 1024, 64), (2**31 - 1, 65535, 65535), 2**16, 1)
@@ -42,6 +43,8 @@ class Plan:
 
         self.arrays = list(translation.parameters.arrays.items())
         self.numbers = list(translation.parameters.numbers.items())
+        self.tensors_in = picker([place for place, _ in self.arrays])
+        self.numbers_in = picker([place for place, _ in self.numbers])
         self.written = [(place, x) for place, x in self.arrays if x in translation.writes]
         self.outputs = [array for _, array in self.written if array.dtype.is_float]
         self.same = [(k, x.leaf) for k, x in enumerate(kinds) if isinstance(x, signature.SameAs)]
@@ -51,6 +54,7 @@ class Plan:
         # Filled in by launches, for each kernel or derivative.
         self.executables: dict[Any, Any] = {}
         self.provisions: dict[Any, Any] = {}
+        self.shortcuts: dict[Any, Any] = {}
         for place, array in self.arrays:
             tensor = leaves[place]
             self._sizes.update(zip(array.shape, tensor.shape, strict=True))
@@ -67,7 +71,7 @@ class Plan:
             if b < a or other not in translation.writes
         ]
 
-    def scalars(self, leaves: Sequence[Any]) -> dict[Value, Any]:
+    def scalars(self, leaves: Sequence[Any] | Mapping[int, Any]) -> dict[Value, Any]:
         scalars = self._sizes.copy()
         for place, value in self.numbers:
             scalars[value] = leaves[place]

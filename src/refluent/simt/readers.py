@@ -7,7 +7,7 @@ gives each such reader a copy. If a PyTorch operation overwrites it, the version
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -27,14 +27,14 @@ def register(node: Any, saved: Iterable[torch.Tensor]) -> None:
         readers.append((weakref.ref(node), slot))
 
 
-def snapshot(written: list[torch.Tensor]) -> None:
+def snapshot(written: Iterable[torch.Tensor]) -> None:
     for tensor in written:
         for reader, slot in vars(tensor.untyped_storage()).pop(_READERS, ()):
             if (node := reader()) is not None:
                 _torch_private.replace_saved_by_copy(node, slot)
 
 
-def prepare_to_overwrite(written: list[torch.Tensor]) -> None:
+def prepare_to_overwrite(written: Sequence[torch.Tensor]) -> None:
     """Also tells PyTorch, so that its own operations notice if they saved one of these."""
     snapshot(written)
     torch.autograd.graph.increment_version(written)
@@ -46,5 +46,9 @@ def borrowed(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def is_borrowed(tensor: torch.Tensor) -> bool:
-    return _BORROWED in vars(tensor.untyped_storage())
+def may_change(inputs: Iterable[torch.Tensor], written: Iterable[torch.Tensor]) -> list[bool]:
+    """Which inputs must be saved as copies: a launch that writes `written` changes them, or another
+    library can."""
+    changing = [tensor.untyped_storage() for tensor in written]
+    storages = [tensor.untyped_storage() for tensor in inputs]
+    return [storage in changing or _BORROWED in vars(storage) for storage in storages]

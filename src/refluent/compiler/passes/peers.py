@@ -55,7 +55,8 @@ class Worker(Rewriter):
 
     def fields(self, values: list[Value]) -> dict[Value, Field]:
         """Values of one type lie side by side, so that one instruction loads several."""
-        fields, rows = {}, Const(I64, math.prod(self.sizes))
+        fields: dict[Value, Field] = {}
+        rows = Const(I64, math.prod(self.sizes))
         for type in dict.fromkeys(x.type for x in values):
             alike, most = [x for x in values if x.type is type], _WIDEST_LOAD // type.itemsize
             for group in (alike[k : k + most] for k in range(0, len(alike), most)):
