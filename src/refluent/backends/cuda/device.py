@@ -69,18 +69,20 @@ class SourceKernel:
     def launcher(self, *, cluster: int | None = None, cooperative: bool = False) -> Launch:
         """Launches with `cluster` blocks to a cluster along x, or with all blocks resident."""
         attributes = _attributes(cluster, cooperative)
-        launch_configured = self._device.driver.functions["launch_configured"]
+        enqueue = self._device.driver.functions["launch_configured"]
         offsets = offsets_of(self._formats)
 
-        @functools.cache
-        def addresses_in(buffer: int) -> Any:
-            return (c_void_p * len(offsets))(*(buffer + offset for offset in offsets))
+        @functools.lru_cache(maxsize=256)
+        def described(sizes: tuple[int, ...], stream: int | None, buffer: int) -> tuple[Any, Any]:
+            config = LaunchConfig(
+                sizes[:3], sizes[3:6], sizes[6], stream, attributes, len(attributes)
+            )
+            # A graph refuses a cooperative launch unless its arguments are passed one by one.
+            return byref(config), (c_void_p * len(offsets))(*(buffer + x for x in offsets))
 
         def send(function: c_void_p, *arguments: Any) -> int:
-            # A graph refuses a cooperative launch unless its arguments are passed one by one.
-            grid, block, (shared, stream, _, extra) = arguments[:3], arguments[3:6], arguments[6:]
-            config = LaunchConfig(grid, block, shared, stream, attributes, len(attributes))
-            return launch_configured(byref(config), function, addresses_in(extra[1]), None)
+            config, addresses = described(arguments[:7], arguments[7].value, arguments[9][1])
+            return enqueue(config, function, addresses, None)
 
         layout, function = "".join(self._formats), self._function
         return make_launch(

@@ -72,7 +72,8 @@ def checked_index(e: Emitter, item: Item, shape: Sequence[Value], axis: int, nam
     fault = Fault(
         IndexError,
         f"index {{}} is out of bounds for axis {axis} of {verbatim(name)}, with shape ({sizes})",
-        "Guard the access with a test of the index, or launch fewer threads.",
+        "Guard the access with a test of the index, or launch fewer threads."
+        + " For grid(2) or grid(3), give forall a shape." * (len(shape) > 1),
     )
     return e.check(index, e.apply("below", index, shape[axis]), fault, given, *shape)
 

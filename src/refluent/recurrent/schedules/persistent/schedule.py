@@ -9,7 +9,7 @@ import torch
 
 from refluent.backends import device_for
 from refluent.backends.cuda import CudaDevice, SourceKernel
-from refluent.recurrent.program import PerFeature, PerRow, StepProgram, Weight
+from refluent.recurrent.program import PerFeature, PerRow, StepProgram, TensorKind, Weight
 from refluent.recurrent.schedules.base import Runner
 from refluent.recurrent.schedules.persistent.choice import (
     Chip,
@@ -91,13 +91,14 @@ class LoadedLayout:
         self._run = SourceKernel(gpu, compiled, RUN_KERNEL, parameters).launcher(
             cluster=team.blocks if team.is_cluster else None, cooperative=not team.is_cluster
         )
+        self._axes = [_axes_of(kind) for kind in layout.program.tensors]
         fragments = max((product.fragments for product in layout.products.values()), default=1)
         self._pack_grid = (team.blocks * fragments, 1, 1)
 
     def __call__(self, tensors: Sequence[torch.Tensor], steps: int, batch: int) -> None:
         layout, team = self._layout, self._layout.team
         workspace = torch.empty(layout.workspace_bytes, dtype=torch.uint8, device=self._device)
-        arguments = [workspace.data_ptr(), *tensor_arguments(layout.program, tensors, steps)]
+        arguments = [workspace.data_ptr(), *self._fields(tensors, steps)]
         # Clusters wait their turn, but all blocks of a cooperative launch must run at once.
         rows_per_launch = batch if team.is_cluster else team.rows * team.count
         for first in range(0, batch, rows_per_launch):
@@ -106,29 +107,31 @@ class LoadedLayout:
             self._pack(self._pack_grid, _BLOCK, 0, arguments)  # It also clears the counters.
             self._run(grid, _BLOCK, layout.shared_bytes, (*arguments, steps, first, end))
 
+    def _fields(self, tensors: Sequence[torch.Tensor], steps: int) -> list[int]:
+        """Those of the kernels' `Tensors`."""
+        fields: list[int] = []
+        reverse = self._layout.program.reverse
+        for (axes, size), tensor in zip(self._axes, tensors, strict=True):
+            start, strides = tensor.data_ptr(), tensor.stride()
+            if axes is None:
+                fields += start, *strides
+                continue
+            row = strides[-2] * size if axes > 0 else 0
+            step = strides[0] * size if axes > 1 else 0
+            fields += (start + (steps - 1) * step, row, -step) if reverse else (start, row, step)
+        return fields
+
+
+def _axes_of(kind: TensorKind) -> tuple[int | None, int]:
+    """How many axes come before the features, unless it is a weight; and an element's bytes."""
+    leading = {Weight: None, PerFeature: 0, PerRow: 1}
+    return leading.get(type(kind), 2), kind.dtype.itemsize
+
 
 def parameters_of(program: StepProgram) -> list[str]:
     """The formats of the workspace, `Tensors` and `Extent`. The packing kernel has no `Extent`."""
     tensors = ["Qqqq" if isinstance(kind, Weight) else "Qqq" for kind in program.tensors]
     return ["Q", "".join(tensors), "iii"]
-
-
-def tensor_arguments(
-    program: StepProgram, tensors: Sequence[torch.Tensor], steps: int
-) -> list[int]:
-    """The fields of the kernels' `Tensors`."""
-    arguments: list[int] = []
-    for kind, tensor in zip(program.tensors, tensors, strict=True):
-        start, strides, size = tensor.data_ptr(), tensor.stride(), kind.dtype.itemsize
-        if isinstance(kind, Weight):
-            arguments += start, *strides
-            continue
-        row = 0 if isinstance(kind, PerFeature) else strides[-2] * size
-        step = 0 if isinstance(kind, PerFeature | PerRow) else strides[0] * size
-        if program.reverse:
-            start, step = start + (steps - 1) * step, -step
-        arguments += start, row, step
-    return arguments
 
 
 def _may_round_shares() -> bool:
