@@ -10,7 +10,16 @@ import time
 import torch
 from kernel_peers import IN_WARP, numba_launch, warp_launcher, warp_step
 from kernel_workloads import WITH_BARRIERS, WITH_PEERS, workload
-from timing import check_agreement, hardware, milliseconds, peak_megabytes, print_header, print_row
+from timing import (
+    add_threading_option,
+    check_agreement,
+    graphed,
+    hardware,
+    milliseconds,
+    peak_megabytes,
+    print_header,
+    print_row,
+)
 
 from refluent import simt
 
@@ -39,14 +48,14 @@ def workloads(names, options):
 
 def gradients(options):
     """Forward and backward through autograd, bounds checks on, in ms. The floor is the fewest
-    bytes at the speed of a large copy."""
+    bytes at the speed of a large copy. A graph leaves out the host's time."""
     device, ratios = options.device, {peer: [] for peer in (*PEERS, "the fastest")}
     warp, bandwidth = warp_launcher(device, options.warp_cubin), bytes_per_millisecond(device)
-    print_header("Workload", "Refluent", *PEERS, "Floor", "Times the fastest peer")
+    print_header("Workload", "Refluent", "As a graph", *PEERS, "Floor", "Times the fastest peer")
     for work in workloads(WITH_PEERS, options):
         dy = torch.randn(work.shape, device=device)
         functions = {"Refluent": work.refluent, "PyTorch": work.reference}
-        if not options.no_compile:
+        if work.name not in options.no_compile:
             functions["torch.compile"] = torch.compile(work.reference, dynamic=False)
         steps = {name: both_passes(f, work.inputs, dy) for name, f in functions.items()}
         if warp and work.name in IN_WARP:
@@ -54,13 +63,17 @@ def gradients(options):
         expected = steps["PyTorch"]()
         for name, step in steps.items():
             check_agreement(f"{work.name} under {name}", step(), expected, TOLERANCE)
+        if device.type == "cuda":
+            # With inputs of its own, which no other stream has used.
+            inputs = [x.detach().requires_grad_() for x in work.inputs]
+            steps["graph"] = graphed(both_passes(work.refluent, inputs, dy))
         times = milliseconds(steps, device)
-        ours = times.pop("Refluent")
+        ours, as_graph = times.pop("Refluent"), times.pop("graph", "-")
         for peer, taken in {**times, "the fastest": min(times.values())}.items():
             ratios[peer].append(taken / ours)
         floor = "arithmetic" if work.is_arithmetic else work.least_bytes() / bandwidth
         peers = [times.get(peer, "-") for peer in PEERS]
-        print_row(f"`{work.name}`", ours, *peers, floor, ratios["the fastest"][-1])
+        print_row(f"`{work.name}`", ours, as_graph, *peers, floor, ratios["the fastest"][-1])
     means = [f"{statistics.geometric_mean(x):.3g} times {peer}" for peer, x in ratios.items() if x]
     print(f"\nGeometric mean: {', '.join(means)}.")
 
@@ -158,8 +171,11 @@ def main():
     parser.add_argument("tables", nargs="*", metavar="table", help=", ".join(tables))
     parser.add_argument("--device", type=torch.device, default=device)
     parser.add_argument("--only", nargs="+", choices=WITH_PEERS + WITH_BARRIERS)
-    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    parser.add_argument(
+        "--no-compile", nargs="+", default=(), help="workloads to spare torch.compile"
+    )
     parser.add_argument("--warp-cubin", help="made by warp_kernels.py, where Warp is not installed")
+    add_threading_option(parser)
     options = parser.parse_args()
     if options.device.type == "cpu":
         del tables["forward"]

@@ -27,6 +27,7 @@ from functools import partial
 import torch
 from recurrent_cells import CELLS, python_loop
 from timing import (
+    add_threading_option,
     check_agreement,
     graphed,
     hardware,
@@ -295,6 +296,7 @@ def main():
     parser.add_argument("--compile-only", action="store_true", help=compile_ahead.__doc__)
     parser.add_argument("--results", help="a JSON file of speed-ups, which this run adds to")
     parser.add_argument("--plot", help="an image file, for a plot of all the speed-ups")
+    add_threading_option(parser)
     options = parser.parse_args()
 
     if options.compile_only:

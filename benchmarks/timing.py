@@ -1,5 +1,6 @@
 """Timing, agreement checks and tables, shared by the benchmarks."""
 
+import argparse
 import itertools
 import json
 import statistics
@@ -14,6 +15,15 @@ def hardware(device):
     if torch.device(device).type == "cuda":
         return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
     return f"CPU, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def add_threading_option(parser):
+    class OneThread(argparse.Action):
+        def __call__(self, *_):
+            torch.autograd.set_multithreading_enabled(False)
+
+    reason = "runs every contender's backward pass on the calling thread, not on one of autograd's"
+    parser.add_argument("--one-thread", action=OneThread, nargs=0, help=reason)
 
 
 def graphed(function):
