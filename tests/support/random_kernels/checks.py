@@ -76,6 +76,8 @@ def _check_with_some_data(program, device, stages):
         trial = _Trial(program, device, torch.Generator().manual_seed(draw))
         try:
             trial.run_as_python()
+        except ZeroDivisionError:
+            continue  # The data hit a pole.
         except IndexError:
             if Conditioning.margin > _LEAST_MARGIN:
                 return trial.check_bad_index()
