@@ -7,6 +7,23 @@ from support.kernels import check_derivatives, doubles, writing
 from refluent import simt
 
 
+def test_a_loop_that_some_threads_skip_uses_each_ones_own_index(device, summing):
+    @simt.jit
+    def kernel(x, y):
+        t = simt.threadIdx.x
+        if t % 3 == 1:
+            total = 0.0
+            for j in range(x.size):
+                total += x[j] * ((t + j) % 5)
+            y[t] = total
+
+    def reference(x):
+        t = torch.arange(32)
+        return (x * ((t[:, None] + torch.arange(9)) % 5)).sum(1) * (t % 3 == 1)
+
+    check_derivatives(writing(kernel[1, 32], 32), reference, doubles(9), device=device)
+
+
 def test_a_product_reduced_in_shared_memory(device):
     @simt.jit
     def kernel(x, y):

@@ -37,7 +37,7 @@ class _Narrowing(Rewriter):
         self.modest: set[tuple[Op, Value]] = set()  # And those within `_SIZES`.
         self.saturated: dict[Value, tuple[Value, int]] = {}  # With how far it has drifted since.
         ranges = Ranges(function.bounds)
-        # A 64-bit counter that the body narrows is slow, and CUDA 13.0's assembler can get it wrong.
+        # A 64-bit counter that the body narrows is slow, and ptxas 13.0 can get it wrong.
         self.short_loops: set[Op] = set()
         for op in ranges.walk(function.body):
             if op.name == "loop" and ranges.interval(op.operands[0])[1] <= I32.limits[1]:

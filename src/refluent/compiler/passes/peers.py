@@ -133,10 +133,12 @@ class Worker(Rewriter):
             self.flush(site, self.load(total, ()))
 
     def become(self, peer: Term) -> None:
-        self.values |= {x: self.load(*self.place(at, peer)) for x, at in self.personal.items()}
+        """Where some are absent, a seat is not a thread's index, and that is among its values."""
+        rest = peer
         for axis in self.sums.axes:
-            self.values[THREAD[axis]] = (peer % self.sizes[axis]).value
-            peer = peer // self.sizes[axis]
+            self.values[THREAD[axis]] = (rest % self.sizes[axis]).value
+            rest = rest // self.sizes[axis]
+        self.values |= {x: self.load(*self.place(at, peer)) for x, at in self.personal.items()}
 
     def flush(self, site: Op, total: Value) -> None:
         """A total that is not zero shows that some peer reached the site, and passed its checks."""
