@@ -13,6 +13,11 @@ def test_every_way_of_running_a_random_kernel_agrees(seed, device):
     check(generate(seed), device, seed)
 
 
+@pytest.mark.parametrize("seed", [20458, 20511])
+def test_kernels_that_nvidias_compiler_gets_wrong_if_it_sees_their_truncations(seed, gpu):
+    check(generate(seed), gpu, seed)
+
+
 def test_a_race_does_not_pass():
     program = generate(0)
     racing = replace(program, source=program.source.replace("result[i] =", "result[0] = i +"))

@@ -90,6 +90,10 @@ def _literal(constant: Const) -> str:
     return f"({text})" if text.startswith("-") else text
 
 
+def _builtin(builtin: Builtin, type: DType) -> str:
+    return f"{type_name(type)}({_BUILTINS[builtin.kind]}.{'xyz'[builtin.axis]})"
+
+
 def _may_wait(op: Op, changing: set[Hashable]) -> bool:
     """Whether `op` is a loop that may be spinning on a lock or a flag."""
     if op.name != "loop" or op.operands[0] != FOREVER:
@@ -166,7 +170,7 @@ class _Printer:
         if isinstance(item, Const):
             return _literal(item)
         if isinstance(item, Builtin):
-            return f"i64({_BUILTINS[item.kind]}.{'xyz'[item.axis]})"
+            return _builtin(item, I64)
         if item not in self.names:
             self.names[item] = f"{'a' if isinstance(item, Array) else 'v'}{len(self.names)}"
         return self.names[item]
@@ -273,6 +277,8 @@ class _Printer:
         operands, type = [self.name(x) for x in op.operands], op.result.type
         if op.name == "select":
             return "{} ? {} : {}".format(*operands)
+        if op.name == "cast" and type is I32 and isinstance(op.operands[0], Builtin):
+            return _builtin(op.operands[0], I32)
         if op.name in CONVERSIONS:
             return self.call(f"{spelling}<{type_name(type)}>", *operands)
         if op.name in _WRAPPING and type in (I32, I64) and not op.attr:

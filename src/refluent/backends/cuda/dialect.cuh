@@ -50,6 +50,15 @@ RF_INLINE i64 rf_saturate(i64, float x) {
   return y;
 }
 
+// Where the optimiser sees a truncation widened again, it computes in the upper half of 64 bits.
+// ptxas 13.0 gets some of that arithmetic wrong, so truncations are hidden from the optimiser.
+#define RF_HAS_LOW_WORD
+RF_INLINE i32 rf_low_word(u64 x) {
+  i32 y;
+  asm("cvt.u32.u64 %0, %1;" : "=r"(y) : "l"(x));
+  return y;
+}
+
 // For an `x` that is not subnormal, the same bits as `rsqrtf`.
 #define RF_HAS_RSQRT_OF_NORMAL
 RF_INLINE float rf_rsqrt_of_normal(float x) {

@@ -29,6 +29,11 @@ template <class To, class From> RF_INLINE To rf_cast(From x) {
   else return To(x);
 }
 
+#ifdef RF_HAS_LOW_WORD
+template <> RF_INLINE i32 rf_cast<i32, i64>(i64 x) { return rf_low_word(x); }
+template <> RF_INLINE i32 rf_cast<i32, u64>(u64 x) { return rf_low_word(x); }
+#endif
+
 // Integers wrap, and division never traps.
 template <class T> RF_INLINE T rf_add(T a, T b) { return Bits<T>(a) + Bits<T>(b); }
 template <class T> RF_INLINE T rf_sub(T a, T b) { return Bits<T>(a) - Bits<T>(b); }
