@@ -1,10 +1,16 @@
 """A few random kernels. `PYTHONPATH=tests python -m support.random_kernels 0 1000` runs more."""
 
+import math
+import re
 from dataclasses import replace
 
 import pytest
+import torch
+from support.gpu_toolchains import installed_target
+from support.language import define
 from support.random_kernels.checks import Disagreement, check
 from support.random_kernels.generator import generate
+from support.random_kernels.program import NUMBERS
 from support.scripts import run_python
 
 
@@ -16,6 +22,27 @@ def test_every_way_of_running_a_random_kernel_agrees(seed, device):
 @pytest.mark.parametrize("seed", [20458, 20511])
 def test_kernels_that_nvidias_compiler_gets_wrong_if_it_sees_their_truncations(seed, gpu):
     check(generate(seed), gpu, seed)
+
+
+def keeps_half_of_a_minimum(binary):
+    """Whether sm_90 code has a VIMNMX, and soon after it a PRMT that copies half of its result."""
+    return any(
+        binary[at] == 0x48 and binary[at + 2] == copy[1][0]
+        for copy in re.finditer(rb"\x16..(.)\x10\x76\0\0", binary, re.DOTALL)
+        for at in range(copy.start() - 128, copy.start(), 16)
+    )
+
+
+def test_hiding_truncations_spares_a_minimum_from_the_assemblers_mistake():
+    target, program = installed_target("sm_90"), generate(20458)
+    tensors = [x.laid_out(x.draw(torch.Generator())) for x in program.arguments]
+    kernel = define(program.source, math=math)
+    compiled = kernel.compile(*tensors, *NUMBERS.values(), target="sm_90")
+    assert not keeps_half_of_a_minimum(compiled.binary)
+    if target.compiler.version() == "13.0":
+        seen = compiled.source.replace("#define RF_HAS_LOW_WORD", "")
+        options = ["-std=c++17", *target.options(contract=False)]
+        assert keeps_half_of_a_minimum(target.compiler.compile(seen, "sm_90", options))
 
 
 def test_a_race_does_not_pass():

@@ -50,8 +50,9 @@ RF_INLINE i64 rf_saturate(i64, float x) {
   return y;
 }
 
-// Where the optimiser sees a truncation widened again, it computes in the upper half of 64 bits.
-// ptxas 13.0 gets some of that arithmetic wrong, so truncations are hidden from the optimiser.
+// Where the optimiser sees a truncation widened again, it works in 64 bits, in two ways that ptxas
+// gets wrong. It takes constants in the upper half for equal, and of a choice between two integers
+// whose lower halves were compared it may keep 16 bits. So truncations are hidden from it.
 #define RF_HAS_LOW_WORD
 RF_INLINE i32 rf_low_word(u64 x) {
   i32 y;
