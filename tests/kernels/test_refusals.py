@@ -115,6 +115,25 @@ def test_an_update_by_one_thread_is_not_refused(device):
     assert torch.autograd.grad(y.sum(), x)[0].tolist() == [1, 2, 0, 4]
 
 
+def test_a_launch_with_one_thread_along_the_contested_axis_is_not_refused(device):
+    @simt.jit
+    def row_products(x, y):
+        row, column = simt.grid(2)
+        y[row] *= x[row, column]
+
+    def gradient(rows, columns):
+        x = torch.ones(rows, columns, device=device, requires_grad=True)
+        y = torch.full((rows,), 3.0, device=device)
+        row_products.forall(x.shape)(x, y)
+        return torch.autograd.grad(y.sum(), x)[0].tolist()
+
+    assert gradient(1, 1) == [[3]]
+    assert gradient(40, 1) == [[3]] * 40
+    for rows in (1, 40):
+        with pytest.raises(DerivativeError, match="`y`"):
+            gradient(rows, 2)
+
+
 def test_a_race_along_a_diagonal():
     @simt.jit
     def diagonal(x, y):

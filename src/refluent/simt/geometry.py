@@ -51,12 +51,14 @@ class ShapeClass(NamedTuple):
 
     A block size that is a power of two is compiled in; any other is `None`. `axes` says which of
     the kernel's axes are the launch's x, y and z, if it must run an exact number of threads.
+    Along the `single` ones of these, that number is 1.
     """
 
     block: tuple[int | None, ...]
     most_blocks: tuple[int, ...]
     axes: tuple[int, ...] | None = None
     rank: int = 0
+    single: tuple[int, ...] = ()
 
     def bounds(self) -> dict[Value, Interval]:
         bounds: dict[Value, Interval] = {SHARED_BYTES: (0, MODEST)}

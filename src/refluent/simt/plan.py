@@ -39,7 +39,11 @@ class Plan:
         limits = self.backend.limits if self.backend else _META_LIMITS
         self.geometry = resolve(request, translation.memory_order, limits)
         self.any_grid = self.geometry.exceeds(limits)
-        self.variant = translation.variant(self.geometry.classify())
+        shape = self.geometry.classify()
+        self.variant = translation.variant(shape)
+        single = tuple(axis for axis, count in enumerate(self.geometry.counts) if count == 1)
+        if single and self.variant.has_race:  # Which may be none, with one thread along that axis.
+            self.variant = translation.variant(shape._replace(single=single))
 
         self.arrays = list(translation.parameters.arrays.items())
         self.numbers = list(translation.parameters.numbers.items())

@@ -10,6 +10,7 @@ from refluent.backends.base import Target
 from refluent.backends.remembering import remembered
 from refluent.compiler import frontend
 from refluent.compiler.analysis.memory import WRITES
+from refluent.compiler.analysis.races import racing_reads
 from refluent.compiler.derivatives import Derived, Family, Kind
 from refluent.compiler.dtypes import I64
 from refluent.compiler.errors import DerivativeError, Position
@@ -78,6 +79,7 @@ class Variant:
         bounds = function.bounds | shape.bounds()
         for count, blocks, size in zip(self.counts, shape.most_blocks, shape.block, strict=False):
             bounds[count] = 0, blocks * (size or MOST_THREADS)
+        bounds |= {self.counts[axis]: (0, 1) for axis in shape.single}
         self.as_written = replace(function, bounds=bounds)
         self._families: dict[tuple[Array, ...], Family | DerivativeError] = {}
         self.tape_lengths: dict[Hashable, dict[Value, int] | None] = {}  # By launch.
@@ -86,6 +88,10 @@ class Variant:
     @cached_property
     def function(self) -> Function:
         return remembered(_optimised, self.as_written)
+
+    @cached_property
+    def has_race(self) -> bool:
+        return any(racing_reads(self.function))
 
     def family(self, active: tuple[Array, ...]) -> Family | DerivativeError:
         """The derivatives in these arrays, or the refusal to raise once one is needed."""
