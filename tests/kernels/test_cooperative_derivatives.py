@@ -7,6 +7,42 @@ from support.kernels import check_derivatives, doubles, writing
 from refluent import simt
 
 
+def test_a_lone_threads_atomics_keep_their_place_among_its_other_accesses(device, summing):
+    @simt.jit
+    def kernel(x, total, y):
+        if simt.threadIdx.x % 32 == 5:
+            for j in range(x.size):
+                simt.atomic.add(total, 0, x[j])
+                y[j] = total[0] ** 2
+
+    def run(x):
+        y = torch.empty_like(x)
+        kernel[1, 32](x, x.new_zeros(1), y)
+        return y
+
+    check_derivatives(run, lambda x: x.cumsum(0) ** 2, doubles(9), device=device)
+
+
+def test_a_lone_threads_gradient_takes_what_it_has_just_added(device, summing):
+    @simt.jit
+    def kernel(x, state, y):
+        if simt.threadIdx.x % 32 == 5:
+            for j in range(x.size):
+                state[j % 2] = x[j]
+                y[j] = state[0] * 2 + state[1]
+
+    def run(x):
+        y = torch.empty_like(x)
+        kernel[1, 32](x, x.new_zeros(2), y)
+        return y
+
+    def reference(x):
+        even = x[torch.arange(9) // 2 * 2]
+        return even * 2 + torch.cat([x[:1] * 0, x[torch.arange(8) // 2 * 2 + 1]])
+
+    check_derivatives(run, reference, doubles(9), device=device)
+
+
 def test_a_loop_that_some_threads_skip_uses_each_ones_own_index(device, summing):
     @simt.jit
     def kernel(x, y):

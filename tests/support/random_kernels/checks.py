@@ -79,7 +79,8 @@ def _check_with_some_data(program, device, stages):
         except ZeroDivisionError:
             continue  # The data hit a pole.
         except IndexError:
-            if Conditioning.margin > _LEAST_MARGIN:
+            # Shrinking can give an unchecked kernel a bad index, which would corrupt memory.
+            if Conditioning.margin > _LEAST_MARGIN and "boundscheck=False" not in program.source:
                 return trial.check_bad_index()
         else:
             if Conditioning.margin > _LEAST_MARGIN and Conditioning.steepness < _MOST_STEEPNESS:

@@ -13,6 +13,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from refluent.compiler.analysis.flow import contains, uses
+from refluent.compiler.analysis.memory import storage
 from refluent.compiler.analysis.uniformity import ACROSS_WARPS, AXES, IN_BLOCK, variations
 from refluent.compiler.dtypes import I64
 from refluent.compiler.ir import (
@@ -97,8 +98,11 @@ class _Planning(Rewriter):
         if isinstance(count, Const) and count.value < _FEWEST_TRIPS:
             return None
         inner, groups = defined_in(body), defaultdict(list)
+        # An add cannot wait for the loop's end if anything else in the loop might notice.
+        noticed = {storage(x.array) for x in body.walk() if x.array and x not in self.sites}
         for site in _outside_loops(body):
-            if site in self.sites and all(_is_formula(x, inner, body) for x in site.indices):
+            may_wait = site in self.sites and storage(site.array) not in noticed
+            if may_wait and all(_is_formula(x, inner, body) for x in site.indices):
                 groups[self.idle_axes(site)].append(site)
         found = [
             sums
