@@ -126,16 +126,23 @@ class _Trial:
         self.program, self.device = program, device
         floats = [x for x in program.arguments if x.is_float]
         self.inputs = {x.name: x.draw(generator) for x in program.arguments}
-        self.direction = {x.name: x.draw(generator) * x.active for x in floats}
+        self.rounding = {x.name: x.draw(generator) for x in floats}
+        self.direction = {x.name: self.rounding[x.name] * x.active for x in floats}
         self.cotangents = {x.name: x.draw(generator) for x in floats}
         self.active = [x.name for x in floats if x.active]
 
-    def run_as_python(self):
-        Conditioning.reset()
+    def with_duals(self, direction):
         arrays = {name: x.numpy().astype(object) for name, x in self.inputs.items()}
-        for name, tangent in self.direction.items():
+        for name, tangent in direction.items():
             arrays[name][...] = np.frompyfunc(Dual, 2, 1)(arrays[name], tangent.numpy())
         run_as_python(self.program, arrays)
+        return arrays
+
+    def run_as_python(self):
+        Conditioning.reset()
+        if len(self.active) < len(self.direction):
+            self.with_duals(self.rounding)  # Errors grow in the inactive arrays too.
+        arrays = self.with_duals(self.direction)
 
         def tensor(name, part):
             numbers = [part(x) for x in arrays[name].flat]
