@@ -125,6 +125,16 @@ def test_a_warm_launch_and_its_gradient_plan_nothing(device):
     torch.testing.assert_close(gradient, 3 * x)
 
 
+def test_the_expanded_cotangent_of_a_sum_has_a_shortcut_too(device):
+    x = warm(device)
+    torch.autograd.grad(scaled(x).sum(), x)
+    with mock.patch.object(Backward, "__call__", side_effect=AssertionError):
+        (gradient,) = torch.autograd.grad(5 * scaled(x, 3.0).sum(), x)
+    assert gradient.tolist() == [15.0] * 8
+    for seed in (x.detach(), torch.randn(16).to(x)[::2], x.detach()[:1].expand(8)) * 2:
+        torch.testing.assert_close(torch.autograd.grad(scaled(x), x, seed)[0], 2 * seed)
+
+
 def test_a_number_may_change_its_type_and_range(device):
     x = warm(device)
     numbers = 2, -2, 2**31, 2**40, 2**63 + 2**20, True, 0.5, np.float32(3), np.int64(-4), 2

@@ -273,8 +273,8 @@ def _pow_by_exponent(y: Term, a: Term, b: Term) -> Term:
 for _name in ("floor", "ceil", "trunc", "rint"):
     _libm(_name, getattr(np, _name))
 
-_libm("sqrt", np.sqrt, lambda y, x: _rough(0.5, y))
-_libm("rsqrt", lambda x: 1 / np.sqrt(x), lambda y, x: -0.5 * y * y * y)
+_libm("sqrt", np.sqrt, lambda y, x: _rough(1, y).apply("mul", 0.5))
+_libm("rsqrt", lambda x: 1 / np.sqrt(x), lambda y, x: y * y * y * -0.5)
 _libm("cbrt", np.cbrt, lambda y, x: _rough(1, 3 * y * y))
 _libm("exp", np.exp, lambda y, x: y)
 _libm("exp2", np.exp2, lambda y, x: y * math.log(2))

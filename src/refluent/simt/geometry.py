@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from refluent.backends.base import Dim3, Limits
@@ -25,6 +26,8 @@ MODEST = 2**30
 HUGE = 2**62
 
 _THREADS = 256
+_FEWEST_THREADS = 128  # A warp for each quarter of a processor.
+_EVEN_ENOUGH = 1.1
 _DEFAULT_BLOCKS = {1: (_THREADS, 1, 1), 2: (16, 16, 1), 3: (8, 8, 4)}
 
 
@@ -137,6 +140,23 @@ def resolve(request: Request, memory_order: tuple[int, ...] | None, limits: Limi
     return Geometry(grid, block, shared_bytes, counts if axes else (), axes)
 
 
+def balanced(geometry: Geometry, processors: int) -> Geometry:
+    """The same threads in smaller blocks, if those fall more evenly on a GPU's processors.
+
+    A launch lasts as long as its busiest processor: 133 blocks on 132 take twice the time of 132.
+    """
+    choices = [geometry]
+    while (last := choices[-1]).threads >= 2 * _FEWEST_THREADS:
+        axis = max(k for k, size in enumerate(last.block) if size > 1)
+        if last.block[axis] % 2:
+            break
+        grid, block = list(last.grid), list(last.block)
+        grid[axis], block[axis] = grid[axis] * 2, block[axis] // 2
+        choices.append(last._replace(grid=_padded(grid), block=_padded(block)))
+    loads = {x: ceil_div(x.blocks, processors) * x.threads for x in choices}
+    return next(x for x in choices if loads[x] <= _EVEN_ENOUGH * min(loads.values()))
+
+
 def _block_along_memory(counts: tuple[int, ...]) -> Dim3:
     """As wide as the rows allow. There are few choices, because each is compiled separately."""
     if len(counts) == 1:
@@ -176,6 +196,6 @@ def _sizes(given: Any, what: str, most: int = 3) -> tuple[int, ...]:
     return sizes
 
 
-def _padded(sizes: tuple[int, ...]) -> Dim3:
+def _padded(sizes: Sequence[int]) -> Dim3:
     x, y, z = (*sizes, 1, 1)[:3]
     return x, y, z

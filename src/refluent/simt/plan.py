@@ -13,7 +13,7 @@ from refluent.compiler.errors import LaunchError
 from refluent.compiler.ir import Array, Value
 from refluent.compiler.sizes import extent
 from refluent.simt import signature
-from refluent.simt.geometry import Request, resolve
+from refluent.simt.geometry import Request, balanced, resolve
 from refluent.simt.overlap import repeats_elements
 from refluent.simt.variants import Translation
 
@@ -37,6 +37,8 @@ class Plan:
         self.backend: Device | None = None if device.type == "meta" else backends.device_for(device)
         limits = self.backend.limits if self.backend else _META_LIMITS
         self.geometry = resolve(request, translation.memory_order, limits)
+        if self.backend and self.backend.target.is_gpu and translation.gains_from_balance:
+            self.geometry = balanced(self.geometry, limits.processors)
         self.any_grid = self.geometry.exceeds(limits)
         shape = self.geometry.classify()
         self.variant = translation.variant(shape)

@@ -5,8 +5,17 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable
 
-from refluent.compiler.analysis.flow import contains, deciders, merges, nested, reachable
-from refluent.compiler.ir import COLLECTIVES, FOREVER, Array, Block, Op, Space
+from refluent.compiler.analysis.flow import contains, deciders, merges, nested, reachable, uses
+from refluent.compiler.ir import (
+    BLOCK_COLLECTIVES,
+    COLLECTIVES,
+    FOREVER,
+    Array,
+    Block,
+    Function,
+    Op,
+    Space,
+)
 
 WRITES = frozenset({"store", "atomic"})
 
@@ -23,6 +32,17 @@ def storage(array: Array) -> Hashable:
 def written(block: Block) -> set[Hashable]:
     """The storage that `block` may change."""
     return {storage(op.array) for op in block.walk() if op.name in WRITES}
+
+
+def plain_sums(function: Function) -> set[Op]:
+    """The float `atomic.add`s between threads whose old value nothing uses."""
+    used = set(uses(function.body))
+    return {
+        op
+        for op in function.body.walk()
+        if op.name == "atomic" and op.attr == "add" and op.result not in used
+        if op.array.dtype.is_float and op.array.space is not Space.LOCAL
+    }
 
 
 def influences(block: Block) -> dict[object, list[object]]:
@@ -65,6 +85,13 @@ def polls(op: Op, changing: set[Hashable]) -> list[Op]:
     if go_on in reachable(progress, edges):
         return []
     return [load for load in repeated if go_on in reachable([load], edges)]
+
+
+def may_wait(function: Function) -> bool:
+    """Whether a thread might spin until another acts, which a new order could prevent."""
+    endless = (op for op in function.body.walk() if op.name == "loop" and op.operands[0] == FOREVER)
+    spins = any(BLOCK_COLLECTIVES.isdisjoint(x.name for x in op.blocks[0].ops) for op in endless)
+    return spins or any(op.name == "fence" for op in function.body.walk())
 
 
 def load_timing(block: Block) -> tuple[set[Op], set[Op]]:

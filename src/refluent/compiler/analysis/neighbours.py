@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable
 
-from refluent.compiler.analysis.flow import producer, uses
-from refluent.compiler.analysis.memory import storage
+from refluent.compiler.analysis.flow import producer
+from refluent.compiler.analysis.memory import plain_sums, storage
 from refluent.compiler.ir import COLLECTIVES, Block, Const, Function, Op, Space, Value
 
 _DEEPEST = 8  # How many sums an index is followed through.
@@ -35,15 +35,14 @@ def base_and_offset(index: Value, depth: int = _DEEPEST) -> tuple[Hashable, int]
 
 def paired_adds(kernel: Function) -> dict[Op, Op]:
     """Maps a float `atomic.add` in global memory to an earlier one beside it, which can wait."""
-    used, pairs = set(uses(kernel.body)), {}
+    sums, pairs = plain_sums(kernel), {}
 
     def visit(block: Block) -> None:
         waiting: dict[Hashable, dict[Hashable, Op]] = defaultdict(dict)  # By storage, then place.
         for op in block.ops:
             for inner in op.blocks:
                 visit(inner)
-            is_sum = op.name == "atomic" and op.attr == "add" and op.result not in used
-            if is_sum and op.array.space is Space.GLOBAL and op.array.dtype.is_float:
+            if op in sums and op.array.space is Space.GLOBAL:
                 here, (base, offset) = waiting[storage(op.array)], base_and_offset(op.operands[0])
                 before, own, after = ((op.array, base, offset + step) for step in (-1, 0, 1))
                 if earlier := here.pop(before, None) or here.pop(after, None):

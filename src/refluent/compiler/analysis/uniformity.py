@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from functools import reduce
+from operator import or_
 
 from refluent.compiler.analysis.flow import contains, deciders, merges
 from refluent.compiler.analysis.memory import storage, written
 from refluent.compiler.ir import BLOCK, COLLECTIVES, THREAD, Block, Function, Op, Value
 from refluent.compiler.primitives import PRIMITIVES
 
-# A variation is a set of these bits. The first three are the axes of the thread's index.
-AXES = (1, 2, 4)
-ACROSS_WARPS, ACROSS_BLOCKS, OVER_TIME = 8, 16, 32
-IN_WARP = sum(AXES)
+# A variation is a set of these bits. The axes are those of the thread's index, and of the block's.
+AXES, BLOCK_AXES = (1, 2, 4), (8, 16, 32)
+ACROSS_WARPS, OVER_TIME = 64, 128
+IN_WARP, ACROSS_BLOCKS = sum(AXES), sum(BLOCK_AXES)
 IN_BLOCK = IN_WARP | ACROSS_WARPS
 ANYTHING = IN_BLOCK | ACROSS_BLOCKS | OVER_TIME
 
@@ -23,8 +26,7 @@ def variations(function: Function, *, converged: bool = False) -> dict[object, i
     With `converged`, among all threads, once `passes.converge` has had them all follow the control
     flow around barriers: a thread that only tags along computes primitives, and nothing else.
     """
-    found: dict[object, int] = defaultdict(int, zip(THREAD, AXES, strict=True))
-    found.update(dict.fromkeys(BLOCK, ACROSS_BLOCKS))
+    found: dict[object, int] = defaultdict(int, zip(THREAD + BLOCK, AXES + BLOCK_AXES, strict=True))
     feeds: dict[object, list[object]] = defaultdict(list)
     changing = written(function.body)
 
@@ -58,6 +60,11 @@ def variations(function: Function, *, converged: bool = False) -> dict[object, i
                 found[target] |= found[node]
                 pending.append(target)
     return found
+
+
+def joint(variation: Mapping[object, int], values: Iterable[Value]) -> int:
+    """All that any of `values` varies with."""
+    return reduce(or_, (variation[x] for x in values), 0)
 
 
 def _own_variation(op: Op, changing: set) -> int | None:

@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from refluent.compiler.analysis.flow import is_square
+from refluent.compiler.analysis.flow import is_square, producer
 from refluent.compiler.builder import Term
 from refluent.compiler.derivatives.activity import Activity
 from refluent.compiler.dtypes import BOOL
-from refluent.compiler.ir import Array, Op, Value
+from refluent.compiler.ir import Array, Const, Op, Value
 from refluent.compiler.passes.rewrite import Rewriter
 from refluent.compiler.primitives import PRIMITIVES
 
 # Atomics that leave one of their operands in memory, rather than a sum of them.
 SELECTING = frozenset({"max", "min", "nanmax", "nanmin", "exch"})
+
+_MODERATE = 1e30  # Twice such a factor is still finite.
 
 
 def active_operands(op: Op, activity: Activity) -> Iterator[tuple[int, Value]]:
@@ -27,7 +29,7 @@ def active_operands(op: Op, activity: Activity) -> Iterator[tuple[int, Value]]:
 def times_partial(b: Rewriter, op: Op, index: int, direction: Value) -> Value:
     """A tangent or a cotangent, times the partial derivative of `op` in one operand."""
     if index == 0 and is_square(op):  # This stands for both factors.
-        direction = b.apply("add", direction, direction)
+        direction = _doubled(b, direction)
     rule = PRIMITIVES[op.name].partials[index]
     assert rule is not None
     partial = rule(*map(b.term, b.all_new((op.result, *op.operands))))
@@ -35,7 +37,24 @@ def times_partial(b: Rewriter, op: Op, index: int, direction: Value) -> Value:
         return direction if partial == 1 else b.apply("scale", direction, partial)
     if partial.type is BOOL:
         return partial.select(direction, 0).value
+    match producer(partial.value, "mul"):
+        case (rest, half) if half in _halves(rest):  # Kept apart, for `_doubled` to find.
+            return b.apply("scale", b.apply("scale", direction, half), rest)
     return b.apply("scale", direction, partial.value)
+
+
+def _doubled(b: Rewriter, direction: Value) -> Value:
+    """In the derivative of a distance, the two of a square cancels the half of a root."""
+    match producer(direction, "scale"):
+        case (inner, Const(value=factor)) if abs(factor) < _MODERATE:
+            return b.apply("scale", inner, 2 * factor)
+        case (inner, rest) if (halved := producer(inner, "scale")) and halved[1] in _halves(rest):
+            return b.apply("scale", _doubled(b, inner), rest)
+    return b.apply("add", direction, direction)
+
+
+def _halves(like: Value) -> tuple[Const, Const]:
+    return Const(like.type, 0.5), Const(like.type, -0.5)
 
 
 def total(b: Rewriter, values: Iterable[Value | None]) -> Value | None:

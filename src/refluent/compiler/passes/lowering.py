@@ -18,6 +18,7 @@ from refluent.compiler.passes.expand import expand
 from refluent.compiler.passes.fast_paths import add_fast_paths
 from refluent.compiler.passes.lanes import Lanes
 from refluent.compiler.passes.narrow import narrow
+from refluent.compiler.passes.patches import in_patches
 from refluent.compiler.passes.pipeline import has_loops, optimise, tidy
 from refluent.compiler.passes.rewrite import Rewriter, Values
 from refluent.compiler.passes.staging import stage_loads
@@ -87,7 +88,7 @@ def cooperate(function: Function) -> Function:
         changed = converge(aligned)
     function = function if changed is function else optimise(changed)
     staged = stage_loads(function)
-    return function if staged is function else optimise(staged)
+    return in_patches(function if staged is function else optimise(staged))
 
 
 def lower_scalar(function: Function) -> Function:

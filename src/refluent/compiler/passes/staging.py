@@ -11,15 +11,13 @@ import math
 from collections.abc import Callable
 
 from refluent.compiler.analysis.flow import contains, nested
-from refluent.compiler.analysis.memory import storage, written
+from refluent.compiler.analysis.memory import may_wait, storage, written
 from refluent.compiler.analysis.uniformity import IN_BLOCK, variations
 from refluent.compiler.builder import Term
 from refluent.compiler.dtypes import I64
 from refluent.compiler.ir import (
-    BLOCK_COLLECTIVES,
     COLLECTIVES,
     FALSE,
-    FOREVER,
     THREAD,
     TRUE,
     Array,
@@ -46,17 +44,10 @@ _MOST_SHARED_BYTES = 40 * 1024  # With the kernel's own arrays.
 
 def stage_loads(function: Function) -> Function:
     block = function.fixed_block()
-    if block is None or math.prod(block) < FEWEST_THREADS or _may_wait(function):
+    if block is None or math.prod(block) < FEWEST_THREADS or may_wait(function):
         return function
     staging = _Staging(function, math.prod(block))
     return converge(staging.run(function)) if staging.tiles else function
-
-
-def _may_wait(function: Function) -> bool:
-    """Whether a thread might spin until another acts, which a new barrier could prevent."""
-    endless = (op for op in function.body.walk() if op.name == "loop" and op.operands[0] == FOREVER)
-    spins = any(BLOCK_COLLECTIVES.isdisjoint(x.name for x in op.blocks[0].ops) for op in endless)
-    return spins or any(op.name == "fence" for op in function.body.walk())
 
 
 def _bytes(array: Array) -> float:

@@ -5,26 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
-from refluent.compiler.analysis.flow import uses
-from refluent.compiler.analysis.uniformity import AXES, variations
+from refluent.compiler.analysis.memory import plain_sums
+from refluent.compiler.analysis.uniformity import AXES, joint, variations
 from refluent.compiler.dtypes import I64
-from refluent.compiler.ir import BLOCK_SIZE, FOREVER, WARP, Array, Function, Op, Space, Value
+from refluent.compiler.ir import BLOCK_SIZE, FOREVER, WARP, Array, Function, Op, Value
 from refluent.compiler.passes.converge import converge
 from refluent.compiler.passes.lanes import Lanes
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
 
 MOST_COPIES = 1024
-
-
-def plain_sums(function: Function) -> set[Op]:
-    """The float `atomic.add`s between threads whose old value nothing uses."""
-    used = set(uses(function.body))
-    return {
-        op
-        for op in function.body.walk()
-        if op.name == "atomic" and op.attr == "add" and op.result not in used
-        if op.array.dtype.is_float and op.array.space is not Space.LOCAL
-    }
 
 
 def sum_within_warps(function: Function) -> Function:
@@ -35,9 +24,7 @@ def sum_within_warps(function: Function) -> Function:
         varying |= bit * (high > 1 and stride % WARP != 0)
         stride *= low if low == high else 1
     variation = variations(function)
-    sites = {
-        op for op in plain_sums(function) if not any(variation[x] & varying for x in op.indices)
-    }
+    sites = {op for op in plain_sums(function) if not joint(variation, op.indices) & varying}
     return converge(_WarpSums(sites).run(function)) if sites else function
 
 

@@ -13,8 +13,8 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from refluent.compiler.analysis.flow import contains, uses
-from refluent.compiler.analysis.memory import storage
-from refluent.compiler.analysis.uniformity import ACROSS_WARPS, AXES, IN_BLOCK, variations
+from refluent.compiler.analysis.memory import plain_sums, storage
+from refluent.compiler.analysis.uniformity import ACROSS_WARPS, AXES, IN_BLOCK, joint, variations
 from refluent.compiler.dtypes import I64
 from refluent.compiler.ir import (
     COLLECTIVES,
@@ -35,7 +35,6 @@ from refluent.compiler.passes.peers import Sums, Worker
 from refluent.compiler.passes.promote import promote, variable
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
 from refluent.compiler.passes.slices import summing_slice
-from refluent.compiler.passes.sums import plain_sums
 
 _FEWEST_THREADS = 8  # That add to one address, for this to pay.
 _FEWEST_TRIPS = 8
@@ -123,9 +122,7 @@ class _Planning(Rewriter):
         return _Exchange(found, inputs) if found and fits else None
 
     def idle_axes(self, site: Op) -> tuple[int, ...]:
-        varies = 0
-        for index in site.indices:
-            varies |= self.variation[index]
+        varies = joint(self.variation, site.indices)
         idle = (k for k, bit in enumerate(AXES) if not varies & (bit | ACROSS_WARPS))
         return tuple(axis for axis in idle if self.sizes[axis] > 1)
 

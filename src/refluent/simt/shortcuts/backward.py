@@ -68,8 +68,7 @@ class Backward:
         arrays, given = [*self.needed, *self.plan.outputs], [*saved, *incoming]
         is_plain = not torch.is_grad_enabled() and all(map(self._is_plain, given, arrays))
         is_again, self._has_run = self._has_run, True
-        if is_again and is_plain and (reversal := self._reversal(launch)):
-            given = [x.contiguous() for x in given]
+        if is_again and is_plain and (reversal := self._reversal(launch, given)):
             reversal.script.set_example(given)
             self.recent = reversal.attempt
             if gradients := reversal.attempt([*given, *numbers]):
@@ -88,14 +87,16 @@ class Backward:
         found = tensor.shape, tensor.dtype, tensor.device
         return found == expected and tensor.layout is torch.strided
 
-    def _reversal(self, launch: Differentiation) -> _Reversal | None:
-        """One for each value of the numbers that the tapes' lengths depend on."""
+    def _reversal(self, launch: Differentiation, given: Sequence[torch.Tensor]) -> _Reversal | None:
+        """One for each value of the numbers that the tapes' lengths depend on, and for each choice
+        of the tensors that are dense. The cotangent from a `sum()` is not."""
         derived = launch.family.gradient()
         executable = launch.call.executable(derived)
         lengths = tuple(executable.tapes.lengths) if executable else ()
         sizing = launch.family.counting(lengths).scalars if lengths else ()
         fixed = {x: launch.call.scalars[x] for _, x in self.plan.numbers if x in sizing}
-        key = (*fixed.values(),)
+        dense = tuple(x.is_contiguous() for x in given)
+        key = (*fixed.values(), dense)
         if key not in self._reversals and len(self._reversals) < _MOST_REMEMBERED:
             shapes = {x: launch.shape_of(x, role.of) for x, role in derived.roles.items()}
             is_usual = derived.outputs.keys() >= {*self.active} and not any(
@@ -103,7 +104,7 @@ class Backward:
             )
             repeat = is_usual and repeat_of(launch.call, derived, shapes, launch.bounded_lengths)
             self._reversals[key] = (
-                _Reversal(launch, derived, repeat, fixed, self.operands) if repeat else None
+                _Reversal(launch, derived, repeat, fixed, dense, self.operands) if repeat else None
             )
         return self._reversals.get(key)
 
@@ -117,6 +118,7 @@ class _Reversal:
         derived: Derived,
         repeat: Repeat,
         fixed: dict[Value, Any],
+        dense: Sequence[bool],
         operands: Sequence[Array],
     ) -> None:
         self.plan = plan = launch.call.plan
@@ -133,6 +135,7 @@ class _Reversal:
         for value, number in fixed.items():
             s.decline_if(f"{numbers[value]} != {s.name(number)}")
         repeat.write_guard(s)
+        strided = {x for x, is_dense in zip(s.given, dense, strict=False) if not is_dense}
         tensors = {}
         for array, role in derived.roles.items():
             if (source := self.given.get((role.kind, role.of))) is None:
@@ -140,7 +143,7 @@ class _Reversal:
                 tensors[array] = s.let(self.empty(array, shape))
                 if array not in repeat.spread and not launch.stores_all(derived, array):
                     self.clear(tensors[array], array, math.prod(shape), repeat.device)
-            elif array in derived.written or array.dtype is not role.of.dtype:
+            elif array in derived.written or array.dtype is not role.of.dtype or source in strided:
                 tensors[array] = s.let(s.call(conform, source, s.name(array), "True"))
             else:
                 tensors[array] = source

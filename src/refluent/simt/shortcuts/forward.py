@@ -101,16 +101,13 @@ class _Shortcut:
         outputs = [self.tensors[array] for array in plan.outputs]
         s.decline_if(s.call(_torch_private.saving_through_hooks))
         writable = [s.let(x) for x in outputs]
+        views = [s.call(_torch_private.is_view, x) for x in outputs]
         has_history = not {*launch.active}.isdisjoint(plan.outputs)
-        if has_history:
-            s.do(s.call(bridge.require_writable, s.name(plan), listed(outputs)))
-        for x, variable in zip(outputs, writable, strict=True):
-            is_view = s.call(_torch_private.is_view, x)
-            if len(outputs) > 1:
-                s.decline_if(is_view)
-            else:
-                check = s.call(bridge.require_writable, s.name(plan), listed(outputs))
-                s.do_if([is_view], f"{check}; {variable} = {s.call(bridge.writable, x)}")
+        check = s.call(bridge.require_writable, s.name(plan), listed(outputs))
+        if len(outputs) > 1:
+            s.do_if(views, "return")
+        s.do_if(["True"] if has_history else views[:1], check)
+        s.do_if(views[:1], f"{writable[0]} = {s.call(bridge.writable, outputs[0])}")
         saved = self.safe([self.tensors[array] for array in launch.needed_inputs])
         read = [self.tensors[array] for array in backward.operands[len(outputs) :]]
         rest = s.name(backward), listed(self.numbers.values()), listed(writable), saved
