@@ -39,6 +39,23 @@ def test_a_guarded_stencil_needs_no_checks_and_no_zeroed_gradient():
     assert not coverage.is_whole((129,), (128, 1, 1))
 
 
+def test_a_gradient_that_threads_walk_along_needs_no_zeroing():
+    def march(x, y):
+        i = simt.grid(1)
+        if i < y.size:
+            total = 0.0
+            for t in range(x.shape[1]):
+                total += x[i, t, 0] * x[i, t, 1]
+                if total > 1:
+                    break
+            y[i] = total
+
+    (coverage,) = compiled(march, 4, 32, (100, 9, 2), 100)[1].gradient().coverages.values()
+    assert coverage.is_whole((100, 9, 2), (128, 1, 1))
+    assert not coverage.is_whole((100, 9, 3), (128, 1, 1))
+    assert not coverage.is_whole((129, 9, 2), (128, 1, 1))
+
+
 def test_a_sum_needs_no_tape_and_a_product_one():
     def total(x, y):
         i = simt.grid(1)

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from refluent.compiler.analysis.memory import polls, storage, written
-from refluent.compiler.analysis.neighbours import paired_adds
+from refluent.compiler.analysis.neighbours import paired_adds, whole_runs
 from refluent.compiler.dtypes import BOOL, F32, F64, I32, I64, U64, DType
 from refluent.compiler.ir import (
     COLLECTIVES,
@@ -230,21 +230,42 @@ class _Printer:
             assert array.offset is not None and array.offset.op is None
             self.write(f"{pointer} const {name} = ({pointer})(shared + {self.name(array.offset)});")
 
+    def element(self, op: Op) -> str:
+        return f"{self.name(op.array)}[{self.name(op.operands[0])}]"
+
+    def loaded(self, load: Op, element: str) -> None:
+        is_narrow = load.array.dtype is not load.result.type
+        self.define(load.result, self.call("rf_widen", element) if is_narrow else element)
+
+    def stored(self, store: Op) -> str:
+        dtype, value = store.array.dtype, store.operands[-1]
+        narrowed = self.call(f"rf_narrow<{type_name(dtype)}>", value)
+        return self.name(value) if dtype is value.type else narrowed
+
+    def whole_run(self, run: list[Op]) -> None:
+        first, length = run[0], len(run)
+        if first.name == "load":
+            name = f"{self.name(first.result)}_run"
+            self.write(f"const auto {name} = rf_load_run<{length}>(&{self.element(first)});")
+            for place, load in enumerate(run):
+                self.loaded(load, f"{name}.at[{place}]")
+        else:
+            values = ", ".join(map(self.stored, run))
+            self.write(f"rf_store_run<{length}>(&{self.element(first)}, {{{{{values}}}}});")
+
     def access(self, op: Op) -> None:
-        array, (index, *values) = op.array, op.operands
-        element, stored = f"{self.name(array)}[{self.name(index)}]", type_name(array.dtype)
-        is_narrow = array.dtype is not array.dtype.computed
+        array, element, values = op.array, self.element(op), op.operands[1:]
         if op.name == "load":
-            self.define(op.result, self.call("rf_widen", element) if is_narrow else element)
+            self.loaded(op, element)
         elif op.name == "store":
-            value = self.name(values[0])
-            self.write(f"{element} = {f'rf_narrow<{stored}>({value})' if is_narrow else value};")
+            self.write(f"{element} = {self.stored(op)};")
         elif op in self.pairs:
             both = *self.pairs[op].operands, *op.operands
             self.write(f"{self.call('rf_add_pair', self.name(array), *both)};")
         elif op not in self.put_off:
             function = "rf_update" if array.space is Space.LOCAL else "rf_atomic"
-            address = f"({stored}*)&{element}" if self.is_volatile else f"&{element}"
+            cast = f"({type_name(array.dtype)}*)" if self.is_volatile else ""
+            address = f"{cast}&{element}"
             self.define(
                 op.result, self.call(function, f"rf::{op.attr.title()}()", address, *values)
             )
@@ -252,11 +273,15 @@ class _Printer:
     # Operations
 
     def block(self, block: Block) -> None:
+        runs = {} if self.is_volatile else whole_runs(block)
         for op in block.ops:
             if op.position.line not in (0, self.source_line):
                 self.source_line = op.position.line
                 self.write(f"// line {self.source_line}")
-            self.operation(op)
+            if op not in runs:
+                self.operation(op)
+            elif op is runs[op][0 if op.name == "load" else -1]:
+                self.whole_run(runs[op])
 
     def operation(self, op: Op) -> None:
         match op.name:

@@ -31,7 +31,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,6 +51,17 @@ SHUFFLES = ("index", "up", "down", "xor")
 
 # The `attr` of a short loop that only loads and computes, so that its loads can run far ahead.
 STREAMING = "streaming"
+# That of a loop for which a leaner copy would not repay the time to compile it.
+AS_IT_IS = "as it is"
+
+
+class InRun(NamedTuple):
+    """The `attr` of loads, or of stores, to consecutive elements, which a GPU makes together."""
+
+    run: int
+    place: int
+    length: int
+
 
 ACCESSES = frozenset({"load", "store", "atomic"})
 BLOCK_COLLECTIVES = frozenset({"barrier", "block_count"})

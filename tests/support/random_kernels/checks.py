@@ -77,10 +77,8 @@ def _check_with_some_data(program, device, stages):
         trial = _Trial(program, device, torch.Generator().manual_seed(draw))
         try:
             trial.run_as_python()
-        except (ZeroDivisionError, ValueError) as error:
-            if isinstance(error, ValueError) and "domain" not in str(error):
-                raise
-            continue  # The data hit a pole, or a variation parted a root from its guard.
+        except ZeroDivisionError:
+            continue  # The data hit a pole.
         except IndexError:
             # Shrinking can give an unchecked kernel a bad index, which would corrupt memory.
             if Conditioning.margin > _LEAST_MARGIN and "boundscheck=False" not in program.source:

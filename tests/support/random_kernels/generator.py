@@ -11,6 +11,7 @@ from support.random_kernels.expressions import BLOCK, THREAD, WARP, Scope
 from support.random_kernels.memory import Buffer
 from support.random_kernels.program import NUMBERS, UNUSED_SLOT, Argument, Launch, Program
 from support.random_kernels.statements import SLOTS_PER_THREAD, Statements, names_in, under
+from support.random_kernels.walks import Walks
 
 _FORALLS = [Launch(shape) for shape in ((1,), (13,), (37,), (5, 3), (3, 9), (2, 3, 4))]
 _BLOCKS = [
@@ -58,16 +59,19 @@ def generate(seed):
     launch = random.choice(_FORALLS if random.random() < 0.25 else _BLOCKS)
     kinds = _ANYWHERE | (_IN_BLOCKS if launch.block else {})
     weights = {kind: weight for kind, (weight, chance) in kinds.items() if random.random() < chance}
+    if Random(f"walk in {seed}").random() < 0.3:  # Drawn apart, so that other seeds stay the same.
+        weights["walk"] = sum(weights.values()) / 2
     return _Kernel(random, launch, weights).program()
 
 
-class _Kernel(Statements):
+class _Kernel(Statements, Walks):
     def program(self):
         dtype = self.pick(torch.float64, torch.float64, torch.float32)
         self.careless = self.chance(0.03)
         unchecked = not self.careless and self.chance(0.15)
         buffers = self.draw_buffers()
         arguments = self.draw_arguments(buffers)
+        arguments += self.draw_lines() if "walk" in self.weights else []
         self.arrays = list(dict.fromkeys(x.name for x in (*arguments, *buffers)))
         lines, scope = self.coordinates()
         start = [line for buffer in buffers for line in self.declare(buffer, scope)]

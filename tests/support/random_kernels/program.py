@@ -63,6 +63,8 @@ class Argument:
         """A copy of `tensor` with this argument's strides."""
         if self.layout == "spaced" and tensor.ndim:
             return torch.stack((tensor, tensor), -1)[..., 1]
+        if self.layout == "padded":
+            return torch.cat((tensor[..., :1], tensor), -1)[..., 1:]
         if self.layout == "transposed" and tensor.ndim == 2:
             return tensor.T.clone(memory_format=torch.contiguous_format).T
         return tensor.clone()

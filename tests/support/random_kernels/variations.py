@@ -6,11 +6,12 @@ It draws from a generator of its own, so that a seed's plain kernel stays the sa
 import ast
 import re
 from dataclasses import replace
+from functools import cache
 from random import Random
 
 import torch
 
-_INPUTS = ("x", "m", "field")
+_INPUTS = ("x", "m", "field", "lines")
 _SOFT_BORDER = "(0.6 * {0} + 0.4 * math.exp(-({0} ** 2 + (math.inf if {0} > 0.2137 else 0.0))))"
 _HARD_BORDER = "min({0}, math.inf if {0} < 0.4137 else 0.25)"
 _BETWEEN = "(0.55 * x[({0}) % (x.size - 1)] + 0.4 * x[({0}) % (x.size - 1) + 1])"
@@ -40,22 +41,38 @@ class _Variation(ast.NodeTransformer):
     def __init__(self, random):
         self.random = random
 
-    def chooses(self, load, *names):
-        is_input = isinstance(load.value, ast.Name) and load.value.id in names
+
+class _OfLoads(_Variation):
+    """Loads that read alike change alike, so that a guard goes on protecting its root."""
+
+    def __init__(self, random):
+        super().__init__(random)
+        self.replacement = cache(self.draw_replacement)
+
+    def visit_Subscript(self, load):
+        return ast.parse(self.replacement(ast.unparse(load))).body[0].value
+
+    def draw_replacement(self, text):
+        load = ast.parse(text).body[0].value
+        is_input = isinstance(load.value, ast.Name) and load.value.id in self.names
         # Threads that store to one element must go on agreeing on its value.
-        is_agreed = re.search(r"\bo\d", ast.unparse(load))
-        return is_input and not is_agreed and self.random.random() < 0.3
+        is_agreed = re.search(r"\bo\d", text)
+        is_chosen = is_input and not is_agreed and self.random.random() < 0.3
+        return self.instead_of(load) if is_chosen else text
 
 
-class _Infinities(_Variation):
-    def visit_Subscript(self, node):
-        border = self.random.choice((_SOFT_BORDER, _HARD_BORDER))
-        return _parsed(border, node).value if self.chooses(node, *_INPUTS) else node
+class _Infinities(_OfLoads):
+    names = _INPUTS
+
+    def instead_of(self, load):
+        return self.random.choice((_SOFT_BORDER, _HARD_BORDER)).format(ast.unparse(load))
 
 
-class _Interpolation(_Variation):
-    def visit_Subscript(self, node):
-        return _parsed(_BETWEEN, node.slice).value if self.chooses(node, "x") else node
+class _Interpolation(_OfLoads):
+    names = ("x",)
+
+    def instead_of(self, load):
+        return _BETWEEN.format(ast.unparse(load.slice))
 
 
 class _Sums(_Variation):

@@ -17,5 +17,5 @@ def align_countdowns(kernel: Function, given: Mapping[Value, Stride]) -> Functio
     return countdowns.align_countdowns(
         kernel,
         lambda count: strides[count] != UNIFORM,
-        lambda b, count: b.emit("gang_max", (count,), (count.type,))[0],
+        lambda b, count, _: b.emit("gang_max", (count,), (count.type,))[0],
     )

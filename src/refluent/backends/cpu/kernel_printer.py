@@ -17,8 +17,9 @@ from refluent.backends.cpu.strides import CONSECUTIVE, UNIFORM, Strides
 from refluent.backends.cpu.usage import SUMMABLE, Usage
 from refluent.backends.cpu.vector_printer import VectorPrinter, call
 from refluent.compiler.analysis.flow import uses
-from refluent.compiler.dtypes import BOOL, I64, DType
-from refluent.compiler.ir import THREAD, Array, Builtin, Function, Op, Space, Value
+from refluent.compiler.analysis.neighbours import whole_runs
+from refluent.compiler.dtypes import BOOL, F32, I32, I64, DType
+from refluent.compiler.ir import THREAD, Array, Block, Builtin, Function, Op, Space, Value
 
 # Each use of an inlined helper takes a few milliseconds to compile.
 _MOST_INLINED_MATHS = 24
@@ -143,6 +144,19 @@ class _KernelPrinter(VectorPrinter):
         self.names[value] = f"frame->{field}"
         self.write(f"frame->{field} = {expression};")
 
+    def block(self, block: Block) -> None:
+        runs = whole_runs(block)
+        for op in block.ops:
+            if op not in runs or not self.is_scattered(runs[op][0]):
+                self.operation(op)
+            elif op is runs[op][0 if op.name == "load" else -1]:
+                self.transpose(runs[op])
+
+    def is_scattered(self, access: Op) -> bool:
+        index = access.operands[0]
+        is_usual = index.type is I32 and access.array.dtype is F32
+        return is_usual and self.strides[index] not in (UNIFORM, CONSECUTIVE)
+
     def operation(self, op: Op) -> None:
         match op.name:
             case "load":
@@ -205,6 +219,19 @@ class _KernelPrinter(VectorPrinter):
         indices, results = map(self.vector, op.operands), (f"&{self.name(x)}" for x in op.results)
         gather = call("rf_gather_pairs", self.arrays[op.array], *indices, self.mask, *results)
         self.write(f"{gather};")
+
+    def transpose(self, run: list[Op]) -> None:
+        """Each lane has a run of its own, which moves four elements at a time."""
+        array, index = self.arrays[run[0].array], self.vector(run[0].operands[0])
+        for start in range(0, len(run), 4):
+            four, where = run[start : start + 4], (f"{array} + {start}", index, self.mask)
+            if run[0].name == "store":
+                values = ", ".join(self.vector(op.operands[-1]) for op in four)
+                self.write(call("rf_scatter_fours", *where, f"(rf_fours){{{{{values}}}}}") + ";")
+                continue
+            loaded = self.temporary("rf_fours", call("rf_gather_fours", *where))
+            for place, op in enumerate(four):
+                self.define(op.result, f"{loaded}.at[{place}]")
 
     def print(self, op: Op) -> None:
         words = ", ".join(f"{{.{_word(x.type)} = {self.name(x)}}}" for x in op.operands)

@@ -11,10 +11,15 @@ from refluent.backends.base import Compiled, Target
 from refluent.backends.gpu.compiler import RuntimeCompiler
 from refluent.backends.gpu.lanes import map_to_hardware
 from refluent.compiler.c_printer import KERNEL_NAME, print_kernel
-from refluent.compiler.ir import STREAMING, Function
+from refluent.compiler.ir import MOST_THREADS, STREAMING, Function, InRun
 
-# Asked to fit just one block this large, a compiler spends registers on loads in flight.
-_ROOMY_BLOCK = 1024
+
+def _roomy_block(kernel: Function) -> int | None:
+    """Asked to fit just one block this large, a compiler spends registers on loads in flight."""
+    marks = [op.attr for op in kernel.body.walk()]
+    if any(isinstance(mark, InRun) for mark in marks):
+        return MOST_THREADS // 2
+    return MOST_THREADS if STREAMING in marks else None
 
 
 def symbol_of(kernel: Function) -> str:
@@ -42,15 +47,13 @@ class GpuTarget(Target):
     def prelude(self) -> str:
         """The definitions that printed code relies on."""
         here = Path(__file__).parent
-        shared = [here / name for name in ("scalars.cuh", "atomics.cuh", "threads.cuh")]
+        shared = [here / name for name in ("scalars.cuh", "atomics.cuh", "threads.cuh", "runs.cuh")]
         return "\n".join(path.read_text() for path in (here / "types.cuh", self.dialect, *shared))
 
     def compile(self, kernel: Function, threads: int | None = None) -> Compiled:
         """With `threads`, it uses few enough registers for blocks of that size."""
         options = [*self.options(contract=False), f"-D{KERNEL_NAME}={symbol_of(kernel)}"]
-        if any(op.attr == STREAMING for op in kernel.body.walk()):
-            threads = threads or _ROOMY_BLOCK
-        if threads:
+        if threads := threads or _roomy_block(kernel):
             options.append(f"-DRF_MAX_THREADS={threads}")
         return self._compile(print_kernel(map_to_hardware(kernel, self.lanes)), options)
 

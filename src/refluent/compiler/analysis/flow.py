@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from refluent.compiler.ir import Block, Op, Value
+from refluent.compiler.primitives import PRIMITIVES
 
 Node = TypeVar("Node", bound=Hashable)
 
@@ -58,6 +59,41 @@ def nested(block: Block, around: tuple[Op, ...] = ()) -> Iterator[tuple[Op, tupl
 def contains(op: Op, names: frozenset[str] | set[str]) -> bool:
     """Whether `op`, or anything inside it, has one of `names`."""
     return op.name in names or any(x.name in names for block in op.blocks for x in block.walk())
+
+
+def size(block: Block) -> int:
+    return sum(1 for _ in block.walk())
+
+
+def defined_in(block: Block) -> set[Value]:
+    found = set(block.params)
+    for op in block.walk():
+        found.update(op.results, *(inner.params for inner in op.blocks))
+    return found
+
+
+def parts(value: Value) -> tuple[Value, ...] | None:
+    """What a value is a pure function of, once its checks have passed."""
+    op = value.op
+    if op is not None and op.name == "if":
+        return (*op.operands, *(side.results[op.results.index(value)] for side in op.blocks))
+    if op is not None and (op.name == "check" or op.name in PRIMITIVES):
+        return op.operands[:1] if op.name == "check" else op.operands
+    return None
+
+
+def ingredients(values: Iterable[Value], inner: Container[Value]) -> set[Value]:
+    """What `values` are computed from by the primitives and checks in `inner`."""
+    found, seen = set(), set(values)
+    pending = list(seen)
+    while pending:
+        value = pending.pop()
+        if value in inner and not producer(value, "if") and (direct := parts(value)) is not None:
+            pending += {*direct} - seen
+            seen.update(direct)
+        else:
+            found.add(value)
+    return found
 
 
 def is_square(op: Op) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 from refluent.compiler.analysis.flow import producer
 from refluent.compiler.analysis.memory import plain_sums, storage
-from refluent.compiler.ir import COLLECTIVES, Block, Const, Function, Op, Space, Value
+from refluent.compiler.ir import COLLECTIVES, Block, Const, Function, InRun, Op, Space, Value
 
 _DEEPEST = 8  # How many sums an index is followed through.
 
@@ -31,6 +31,15 @@ def base_and_offset(index: Value, depth: int = _DEEPEST) -> tuple[Hashable, int]
         return index, 0
     (a, first), (b, second) = (base_and_offset(operand, depth - 1) for operand in op.operands)
     return (frozenset((a, b)) if a and b else a or b), first + second
+
+
+def whole_runs(block: Block) -> dict[Op, list[Op]]:
+    """The run of each access that is in one, unless optimisation has taken some of it away."""
+    runs: dict[Hashable, list[Op]] = defaultdict(list)
+    for op in block.ops:
+        if isinstance(op.attr, InRun):
+            runs[op.name, op.attr.run].append(op)
+    return {op: run for run in runs.values() for op in run if len(run) == op.attr.length}
 
 
 def paired_adds(kernel: Function) -> dict[Op, Op]:

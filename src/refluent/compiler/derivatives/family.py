@@ -19,9 +19,11 @@ from refluent.compiler.analysis.memory import WRITES
 from refluent.compiler.analysis.races import racing_reads
 from refluent.compiler.derivatives.activity import Activity
 from refluent.compiler.derivatives.atomics import localise_atomics
+from refluent.compiler.derivatives.coverage import Coverage
 from refluent.compiler.derivatives.forward import forward
-from refluent.compiler.derivatives.gather import Coverage, gather
+from refluent.compiler.derivatives.gather import gather
 from refluent.compiler.derivatives.journal import Journal
+from refluent.compiler.derivatives.lines import fill_lines
 from refluent.compiler.derivatives.refusals import order_dependent, refuse_unsound
 from refluent.compiler.derivatives.reverse import reverse
 from refluent.compiler.derivatives.rules import SELECTING
@@ -162,10 +164,11 @@ class Family:
         outputs = {x: made.shadows[x] for x in self.active if x in made.shadows}
         scattering = _finished(made.function, roles, outputs)
         sums = [shadow for x, shadow in outputs.items() if x not in self.outputs]
-        function, coverages = gather(scattering.function, sums)
-        if not coverages:
+        function, gathered = gather(scattering.function, sums)
+        function, filled = fill_lines(function, [x for x in sums if x not in gathered])
+        if function is scattering.function:
             return scattering
-        return replace(_finished(function, roles, outputs), coverages=coverages)
+        return replace(_finished(function, roles, outputs), coverages=gathered | filled)
 
     def _along_one_more(self, base: Derived, direction: int) -> Derived:
         seeds = [

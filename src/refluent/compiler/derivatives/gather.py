@@ -7,15 +7,23 @@ atomics, and no zeroing first if the grid covers the array.
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from refluent.compiler.analysis.flow import producer
+from refluent.compiler.analysis.flow import size
 from refluent.compiler.analysis.ranges import Ranges
 from refluent.compiler.builder import Builder, Term
-from refluent.compiler.dtypes import I64
+from refluent.compiler.derivatives.coverage import (
+    Axes,
+    Coverage,
+    Index,
+    Plane,
+    Shift,
+    Site,
+    locate,
+    own_element,
+)
 from refluent.compiler.ir import (
     BLOCK,
     BLOCK_SIZE,
@@ -24,12 +32,9 @@ from refluent.compiler.ir import (
     TRUE,
     Array,
     Block,
-    Const,
     Function,
     Op,
-    Value,
 )
-from refluent.compiler.passes.loops import size
 from refluent.compiler.passes.promote import variable
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
 from refluent.compiler.passes.slices import summing_slice
@@ -37,44 +42,17 @@ from refluent.compiler.passes.slices import summing_slice
 _LARGEST_SLICE = 64
 _MOST_NEIGHBOURS = 26
 
-Bounds = dict[Value, tuple[int, int]]
-Shift = tuple[int, int, int]  # Along the grid's axes.
-
-
-@dataclass(frozen=True)
-class Coverage:
-    """Which elements get stored. Each of the array's axes follows one of the grid's, or is `None`
-    and takes the constants in `planes`."""
-
-    axes: tuple[int | None, ...]
-    planes: frozenset[tuple[int, ...]]
-
-    def is_whole(self, shape: Sequence[int], threads: Sequence[int]) -> bool:
-        pairs = list(zip(shape, self.axes, strict=True))
-        fixed = [n for n, axis in pairs if axis is None]
-        inside = sum(all(map(int.__lt__, plane, fixed)) for plane in self.planes)
-        return inside == math.prod(fixed) and all(a is None or n <= threads[a] for n, a in pairs)
-
-
-@dataclass(frozen=True)
-class _Site:
-    axes: tuple[int | None, ...]
-    plane: tuple[int, ...]
-    shift: Shift
-
 
 def gather(function: Function, sums: Collection[Array]) -> tuple[Function, dict[Array, Coverage]]:
     """`sums` start at zero, and nothing stores to an element of theirs twice."""
-    sites: dict[Array, dict[Op, _Site | None]] = defaultdict(dict)
+    sites: dict[Array, dict[Op, Site | None]] = defaultdict(dict)
     ranges = Ranges(function.bounds)
     for op in ranges.walk(function.body):
         if op.array in sums:
-            sites[op.array][op] = (
-                None if op.name == "load" else _locate(op, ranges, function.bounds)
-            )
+            sites[op.array][op] = None if op.name == "load" else locate(op, ranges, function.bounds)
     b, coverages = _Gathering(), {}
     for array, found in sites.items():
-        located = {op: site for op, site in found.items() if site}
+        located = {op: site for op, site in found.items() if site and Index.FREE not in site.axes}
         axes = {site.axes for site in located.values()}
         if len(located) == len(found) and len(axes) == 1 and b.plan(function, array, located):
             coverages[array] = Coverage(axes.pop(), frozenset(x.plane for x in located.values()))
@@ -85,47 +63,14 @@ def gather(function: Function, sums: Collection[Array]) -> tuple[Function, dict[
     return replace(function, body=b.block), coverages
 
 
-def _locate(op: Op, ranges: Ranges, bounds: Bounds) -> _Site | None:
-    axes, plane, shift = [], [], [0, 0, 0]
-    for index in op.indices:
-        form = dict(ranges.form((producer(index, "check") or (index,))[0]))
-        constant = form.pop(None, 0)
-        axis = next((k for k in range(3) if form and _is_grid_index(form, k, bounds)), None)
-        if form and (axis is None or axis in axes):
-            return None
-        axes.append(axis)
-        if axis is None:
-            plane.append(constant)
-        else:
-            shift[axis] = constant
-    used = {k for k in range(3) if bounds[THREAD[k]][1] or bounds[BLOCK[k]][1]}
-    x, y, z = shift
-    return (
-        _Site(tuple(axes), tuple(plane), (x, y, z))
-        if used <= {*axes} and min(plane, default=0) >= 0
-        else None
-    )
-
-
-def _is_grid_index(form: dict[Value | None, int], axis: int, bounds: Bounds) -> bool:
-    low, high = bounds[BLOCK_SIZE[axis]]
-    starts = [x for x in form if x and {*producer(x, "mul")} == {BLOCK[axis], BLOCK_SIZE[axis]}]
-    start = dict.fromkeys(starts, 1) if low < high else {BLOCK[axis]: low}
-    if bounds[BLOCK[axis]] == (0, 0):
-        start = {}
-    elif not start:
-        return False
-    return form == start | ({THREAD[axis]: 1} if high > 1 else {})
-
-
 class _Gathering(Rewriter):
     def __init__(self) -> None:
         super().__init__()
-        self.sites: dict[Op, _Site] = {}
-        self.totals: dict[tuple[Array, tuple[int, ...]], Array] = {}  # For each array and plane.
+        self.sites: dict[Op, Site] = {}
+        self.totals: dict[tuple[Array, Plane], Array] = {}  # For each array and plane.
         self.neighbours: list[tuple[Shift, Block]] = []
 
-    def plan(self, function: Function, array: Array, sites: dict[Op, _Site]) -> bool:
+    def plan(self, function: Function, array: Array, sites: dict[Op, Site]) -> bool:
         """Whether each neighbour's share is cheap to compute again. If so, takes the array on."""
         totals = {(array, site.plane): variable(array.dtype) for site in sites.values()}
         shifted: dict[Shift, dict[Op, Array]] = defaultdict(dict)
@@ -184,15 +129,8 @@ class _Gathering(Rewriter):
 
         self.branch(_has_thread(self, shift).value, as_neighbour)
 
-    def store_total(
-        self, array: Array, axes: tuple[int | None, ...], plane: tuple[int, ...], total: Array
-    ) -> None:
-        constants, inside = iter(plane), self.term(TRUE)
-        indices = [
-            Const(I64, next(constants)) if k is None else self.grid_index(k).value for k in axes
-        ]
-        for index, length in zip(indices, array.shape, strict=True):
-            inside = inside & self.apply("lt", index, length)
+    def store_total(self, array: Array, axes: Axes, plane: Plane, total: Array) -> None:
+        indices, inside = own_element(self, array, axes, plane)
         self.branch(inside.value, lambda: self.store(array, indices, self.load(total, ())))
 
 

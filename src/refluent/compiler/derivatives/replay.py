@@ -11,12 +11,11 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from refluent.compiler.analysis.flow import nested, uses
+from refluent.compiler.analysis.flow import defined_in, nested, uses
 from refluent.compiler.analysis.memory import WRITES, load_timing, storage, written
 from refluent.compiler.derivatives.journal import Keeping
 from refluent.compiler.derivatives.tape import mark, tape
 from refluent.compiler.ir import COLLECTIVES, TRUE, Array, Block, Function, Op, Space, Value
-from refluent.compiler.passes.loops import defined_in
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
 
 

@@ -9,9 +9,15 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from refluent.compiler.analysis.flow import contains, producer
+from refluent.compiler.analysis.ranges import Ranges
+from refluent.compiler.analysis.uniformity import IN_WARP, variations
 from refluent.compiler.builder import Builder
 from refluent.compiler.ir import COLLECTIVES, TRUE, Const, Function, Op, Value
+from refluent.compiler.passes.converge import converge
+from refluent.compiler.passes.lanes import Lanes
 from refluent.compiler.passes.rewrite import Rewriter, Values
+
+Greatest = Callable[[Builder, Value, Op], Value]  # Writes the lanes' maximum of a loop's count.
 
 
 def has_countdowns(kernel: Function) -> bool:
@@ -19,10 +25,25 @@ def has_countdowns(kernel: Function) -> bool:
 
 
 def align_countdowns(
-    kernel: Function, varies: Callable[[Value], bool], greatest: Callable[[Builder, Value], Value]
+    kernel: Function, varies: Callable[[Value], bool], greatest: Greatest
 ) -> Function:
-    """`varies` tells if lanes can differ in a count, and `greatest` writes their maximum of it."""
+    """`varies` tells if lanes can differ in a count."""
     return _Alignment(varies, greatest).run(kernel)
+
+
+def align_within_warps(kernel: Function) -> Function:
+    """For a GPU, before lowering."""
+    if not has_countdowns(kernel):
+        return kernel
+    variation, ranges = variations(kernel), Ranges(kernel.bounds)
+    most = {op: ranges.interval(op.operands[0])[1] for op in ranges.walk(kernel.body) if op.blocks}
+
+    def greatest(b: Builder, count: Value, loop: Op) -> Value:
+        # The clamp changes nothing, but shows later passes how small the number is.
+        longest, _ = Lanes(b).reduce_present("max", count)
+        return longest.apply("min", most[loop]).apply("max", 0).value
+
+    return converge(align_countdowns(kernel, lambda x: bool(variation[x] & IN_WARP), greatest))
 
 
 def _countdowns(op: Op) -> list[Op]:
@@ -40,9 +61,7 @@ def _countdowns(op: Op) -> list[Op]:
 
 
 class _Alignment(Rewriter):
-    def __init__(
-        self, varies: Callable[[Value], bool], greatest: Callable[[Builder, Value], Value]
-    ) -> None:
+    def __init__(self, varies: Callable[[Value], bool], greatest: Greatest) -> None:
         super().__init__()
         self.varies = varies
         self.greatest = greatest
@@ -55,7 +74,7 @@ class _Alignment(Rewriter):
         if not countdowns or not self.varies(op.operands[0]) or contains(op, COLLECTIVES):
             return super().rewrite(op)
         count, *initial = self.all_new(op.operands)
-        longest = self.greatest(self, count)
+        longest = self.greatest(self, count, op)
 
         def body(iteration: Value, *carried: Value) -> Values:
             step = self.term(longest) - 1 - iteration

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from refluent.compiler.analysis.flow import producer
+from refluent.compiler.analysis.flow import defined_in, producer
 from refluent.compiler.builder import Term
 from refluent.compiler.dtypes import I32, I64
 from refluent.compiler.ir import TRUE, Op, Value
-from refluent.compiler.passes.loops import defined_in
 from refluent.compiler.passes.rewrite import Rewriter
 
 _DEEPEST_INDEX = 8

@@ -10,13 +10,22 @@
 
 from __future__ import annotations
 
-from refluent.compiler.analysis.flow import contains, producer, reachable
+from refluent.compiler.analysis.flow import contains, producer, reachable, size
 from refluent.compiler.analysis.magnitudes import is_never_negative
 from refluent.compiler.analysis.memory import influences
 from refluent.compiler.dtypes import F32
-from refluent.compiler.ir import COLLECTIVES, STREAMING, TRUE, Block, Const, Function, Op, Value
+from refluent.compiler.ir import (
+    AS_IT_IS,
+    COLLECTIVES,
+    STREAMING,
+    TRUE,
+    Block,
+    Const,
+    Function,
+    Op,
+    Value,
+)
 from refluent.compiler.passes.ends import Ends
-from refluent.compiler.passes.loops import size
 from refluent.compiler.passes.rewrite import Rewriter, Values
 from refluent.compiler.primitives import PRIMITIVES
 
@@ -37,7 +46,7 @@ class _FastPaths(Rewriter):
         self.is_gpu = is_gpu
 
     def rewrite(self, op: Op) -> Values:
-        if op.name == "loop" and size(op.blocks[0]) <= _LARGEST_BODY:
+        if op.name == "loop" and op.attr != AS_IT_IS and size(op.blocks[0]) <= _LARGEST_BODY:
             is_innermost = all(inner.name != "loop" for inner in op.blocks[0].walk())
             if is_innermost and not contains(op, COLLECTIVES):
                 return self.with_lean_copy(op)

@@ -2,46 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable
 
+from refluent.compiler.analysis.flow import parts
 from refluent.compiler.builder import Builder
 from refluent.compiler.dtypes import I64
 from refluent.compiler.ir import TRUE, Const, Op, Value
-from refluent.compiler.primitives import PRIMITIVES
-
-
-def _parts(value: Value) -> tuple[Value, ...] | None:
-    op = value.op
-    if op is None or not (op.name in PRIMITIVES or op.name == "check"):
-        return None
-    return op.operands[:1] if op.name == "check" else op.operands
-
-
-def ingredients(values: Iterable[Value], inner: Container[Value]) -> set[Value]:
-    """What `values` are computed from by the primitives and checks in `inner`."""
-    found, seen = set(), set(values)
-    pending = list(seen)
-    while pending:
-        value = pending.pop()
-        if value in inner and (parts := _parts(value)) is not None:
-            pending += {*parts} - seen
-            seen.update(parts)
-        else:
-            found.add(value)
-    return found
 
 
 def restate(b: Builder, value: Value, given: Callable[[Value], Value | None]) -> Value:
-    """Writes `value` anew, from the values that `given` has something for."""
+    """Writes `value` anew, without checks or branches, from the values that `given` replaces."""
     written: dict[Value, Value] = {}
 
     def write(value: Value) -> Value:
         if known := written.get(value) or given(value):
             return known
         assert value.op is not None
-        parts = tuple(map(write, _parts(value) or ()))
-        is_check = value.op.name == "check"
-        written[value] = parts[0] if is_check else b.primitive(value.op.name, parts, value.type)
+        operands = tuple(map(write, parts(value) or ()))
+        name = "select" if value.op.name == "if" else value.op.name
+        written[value] = operands[0] if name == "check" else b.primitive(name, operands, value.type)
         return written[value]
 
     return write(value)

@@ -4,27 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from refluent.compiler.analysis.flow import contains, producer, uses
+from refluent.compiler.analysis.flow import contains, defined_in, ingredients, producer, size, uses
 from refluent.compiler.analysis.memory import storage, written
 from refluent.compiler.ir import COLLECTIVES, TRUE, Block, Const, Function, Op, Space, Value
-from refluent.compiler.passes.formulas import ingredients, load_if_inside, restate
+from refluent.compiler.passes.formulas import load_if_inside, restate
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
 from refluent.compiler.primitives import PRIMITIVES
 
 _FEW_TRIPS = 7
 _MOST_TRIPS_UNROLLED = 32
 _MOST_OPS_UNROLLED = 400
-
-
-def size(block: Block) -> int:
-    return sum(1 for _ in block.walk())
-
-
-def defined_in(block: Block) -> set[Value]:
-    found = set(block.params)
-    for op in block.walk():
-        found.update(op.results, *(inner.params for inner in op.blocks))
-    return found
 
 
 def in_branches(block: Block) -> Iterator[Op]:

@@ -8,19 +8,18 @@ from dataclasses import dataclass, replace
 from refluent.compiler.analysis.flow import uses
 from refluent.compiler.analysis.magnitudes import is_never_tiny
 from refluent.compiler.analysis.memory import storage
-from refluent.compiler.analysis.uniformity import IN_WARP, variations
 from refluent.compiler.dtypes import F32, I32, I64
 from refluent.compiler.ir import COLLECTIVES, FOREVER, Array, Const, Function, Op, Space, Value
 from refluent.compiler.passes.converge import converge
-from refluent.compiler.passes.countdowns import align_countdowns, has_countdowns
+from refluent.compiler.passes.countdowns import align_within_warps
 from refluent.compiler.passes.dead_code import remove_dead_code
 from refluent.compiler.passes.expand import expand
 from refluent.compiler.passes.fast_paths import add_fast_paths
-from refluent.compiler.passes.lanes import Lanes
 from refluent.compiler.passes.narrow import narrow
 from refluent.compiler.passes.patches import in_patches
 from refluent.compiler.passes.pipeline import has_loops, optimise, tidy
 from refluent.compiler.passes.rewrite import Rewriter, Values
+from refluent.compiler.passes.runs import in_runs
 from refluent.compiler.passes.staging import stage_loads
 from refluent.compiler.passes.sums import sum_within_warps
 from refluent.compiler.passes.transpose import transpose_sums
@@ -50,8 +49,7 @@ class Lowered:
 
 
 def lower(function: Function, *, is_gpu: bool) -> Lowered:
-    if is_gpu:
-        function = cooperate(function)
+    function = cooperate(function) if is_gpu else _in_runs(function, is_gpu=False)
     if (together := converge(function, whole_block=not is_gpu)) is not function:
         function = tidy(together)
     function = tidy(narrow(function))
@@ -77,18 +75,18 @@ def lower(function: Function, *, is_gpu: bool) -> Lowered:
 
 def cooperate(function: Function) -> Function:
     """Has the threads of a GPU work together: in sums, in where their loops stand, and in loads."""
-    changed = sum_within_warps(transpose_sums(function))
-    if has_countdowns(changed):
-        variation = variations(changed)
-        aligned = align_countdowns(
-            changed,
-            lambda count: bool(variation[count] & IN_WARP),
-            lambda b, count: Lanes(b).reduce_present("max", count)[0].value,
-        )
-        changed = converge(aligned)
-    function = function if changed is function else optimise(changed)
-    staged = stage_loads(function)
-    return in_patches(function if staged is function else optimise(staged))
+    summed = align_within_warps(sum_within_warps(transpose_sums(function)))
+    function = _optimised_if_new(summed, function)
+    function = _optimised_if_new(stage_loads(function), function)
+    return in_patches(_in_runs(function, is_gpu=True))
+
+
+def _in_runs(function: Function, *, is_gpu: bool) -> Function:
+    return _optimised_if_new(in_runs(function, is_gpu=is_gpu), function)
+
+
+def _optimised_if_new(function: Function, old: Function) -> Function:
+    return old if function is old else optimise(function)
 
 
 def lower_scalar(function: Function) -> Function:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from refluent.compiler.analysis.flow import contains, nested
+from refluent.compiler.analysis.flow import contains, nested, parts, size
 from refluent.compiler.analysis.memory import may_wait, storage, written
 from refluent.compiler.analysis.uniformity import IN_BLOCK, variations
 from refluent.compiler.builder import Term
@@ -29,10 +29,8 @@ from refluent.compiler.ir import (
     Value,
 )
 from refluent.compiler.passes.converge import BY_ALL, converge
-from refluent.compiler.passes.formulas import load_if_inside
-from refluent.compiler.passes.loops import size
+from refluent.compiler.passes.formulas import load_if_inside, restate
 from refluent.compiler.passes.rewrite import Rewriter, Values
-from refluent.compiler.primitives import PRIMITIVES
 
 FEWEST_THREADS = 64
 FEWEST_TRIPS = 128
@@ -53,16 +51,6 @@ def stage_loads(function: Function) -> Function:
 def _bytes(array: Array) -> float:
     sizes = [x.value if isinstance(x, Const) else math.inf for x in array.shape]
     return math.prod(sizes) * array.dtype.itemsize
-
-
-def _ingredients(value: Value) -> Values | None:
-    """What a value is a pure function of, once its checks have passed."""
-    op = value.op
-    if op is not None and op.name == "if":
-        return (*op.operands, *(side.results[op.results.index(value)] for side in op.blocks))
-    if op is not None and (op.name == "check" or op.name in PRIMITIVES):
-        return op.operands[:1] if op.name == "check" else op.operands
-    return None
 
 
 class _Staging(Rewriter):
@@ -121,10 +109,10 @@ class _Staging(Rewriter):
     def is_common(self, value: Value, counters: set[Value]) -> bool:
         level = {value}
         for _ in range(_DEEPEST_FORMULA):
-            parts = [_ingredients(x) for x in level if not self.is_known(x, counters)]
-            if None in parts or not parts:
-                return not parts
-            level = {x for part in parts for x in part or ()}
+            direct = [parts(x) for x in level if not self.is_known(x, counters)]
+            if None in direct or not direct:
+                return not direct
+            level = {x for some in direct for x in some or ()}
         return False
 
     def is_known(self, value: Value, counters: set[Value]) -> bool:
@@ -132,15 +120,8 @@ class _Staging(Rewriter):
         return is_builtin or value in self.given or value in counters
 
     def afresh(self, value: Value, known: dict[Value, Value]) -> Value:
-        """A common value, computed with no check and no branch."""
-        if value not in known:
-            if value.op is None:
-                return self.new(value)
-            operands = tuple(self.afresh(x, known) for x in _ingredients(value) or ())
-            name = "select" if value.op.name == "if" else value.op.name
-            is_check = name == "check"
-            known[value] = operands[0] if is_check else self.primitive(name, operands, value.type)
-        return known[value]
+        """A common value, with those in `known` replaced."""
+        return restate(self, value, lambda x: known.get(x) or (None if x.op else self.new(x)))
 
     def rewrite(self, op: Op) -> Values:
         if op in self.staged:

@@ -12,7 +12,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from refluent.compiler.analysis.flow import contains, uses
+from refluent.compiler.analysis.flow import contains, defined_in, ingredients, uses
 from refluent.compiler.analysis.memory import plain_sums, storage
 from refluent.compiler.analysis.uniformity import ACROSS_WARPS, AXES, IN_BLOCK, joint, variations
 from refluent.compiler.dtypes import I64
@@ -29,8 +29,7 @@ from refluent.compiler.ir import (
     Value,
 )
 from refluent.compiler.passes.converge import Convergence
-from refluent.compiler.passes.formulas import ingredients
-from refluent.compiler.passes.loops import defined_in, in_branches
+from refluent.compiler.passes.loops import in_branches
 from refluent.compiler.passes.peers import Sums, Worker
 from refluent.compiler.passes.promote import promote, variable
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero

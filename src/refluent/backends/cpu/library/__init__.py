@@ -20,7 +20,9 @@ from refluent.compiler.dtypes import BOOL, I64, DType
 from refluent.compiler.primitives import FLOATS, PRIMITIVES
 
 _FOLDER = Path(__file__).parent
-_HEADERS = ("lanes", "arithmetic", "casts", "maths", "maths64", "libm", "memory", "atomics")
+_HEADERS = (
+    "lanes", "arithmetic", "casts", "maths", "maths64", "libm", "memory", "fours", "atomics",
+)  # fmt: skip
 _TEMPLATE = "// for "
 _DEFINED = re.compile(r"^(?:RF_\w+ [\w$ ]+ \*?|#define )(rf_[\w$]+)\(", re.MULTILINE)
 _MENTIONED = re.compile(r"\brf_\w+")

@@ -89,5 +89,6 @@ typedef RF_VECTOR(f64, RF_LANES / 2) hf64;
 typedef struct { hi64 lower, upper; } vi64;
 typedef struct { hu64 lower, upper; } vu64;
 typedef struct { hf64 lower, upper; } vf64;
+typedef struct { vf32 at[4]; } rf_fours;
 typedef vu16 vf16, vbf16;
 typedef vi32 vbool;

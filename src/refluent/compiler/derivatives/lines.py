@@ -1,0 +1,138 @@
+"""Spares the zeroing of a gradient in which each thread has a line of its own, as in `x[t, i]`.
+
+The first loop that goes along the line stores an element in every iteration, even if that is zero.
+The thread also zeroes what the loop will not reach, or the whole line if it skips the loop.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import partial
+
+from refluent.compiler.analysis.flow import nested
+from refluent.compiler.analysis.ranges import Ranges, combine
+from refluent.compiler.derivatives.coverage import (
+    Axes,
+    Coverage,
+    Index,
+    Plane,
+    Site,
+    linear,
+    locate,
+    own_element,
+)
+from refluent.compiler.dtypes import I64
+from refluent.compiler.ir import TRUE, Array, Block, Function, Op, Value
+from refluent.compiler.passes.promote import variable
+from refluent.compiler.passes.rewrite import Rewriter, Values, zero
+
+
+@dataclass(frozen=True)
+class _Line:
+    array: Array
+    axes: Axes
+    loop: Op
+    is_backwards: bool
+    elements: dict[Plane, Array]  # The variables that stand for an iteration's elements.
+
+
+def fill_lines(
+    function: Function, sums: Collection[Array]
+) -> tuple[Function, dict[Array, Coverage]]:
+    """`sums` start at zero."""
+    sites: dict[Array, dict[Op, Site | None]] = defaultdict(dict)
+    directions: dict[Op, bool | None] = {}
+    ranges, around = Ranges(function.bounds), dict(nested(function.body))
+    for op in ranges.walk(function.body):
+        if op.array in sums:
+            site = sites[op.array][op] = locate(op, ranges, function.bounds)
+            if site and around[op] and site.axes.count(Index.FREE) == 1:
+                index = op.indices[site.axes.index(Index.FREE)]
+                directions[op] = _is_backwards(index, around[op][0], ranges)
+    b = _Filling()
+    for array, found in sites.items():
+        first, own = next(iter(found)), {op: x for op, x in found.items() if x and not any(x.shift)}
+        is_regular = len(own) == len(found) and len({x.axes for x in own.values()}) == 1
+        if not is_regular or (is_backwards := directions.get(first)) is None:
+            continue
+        loop = around[first][0]
+        inside = {op: site.plane for op, site in own.items() if loop in around[op]}
+        if loop.blocks[0].results[0] == TRUE and {*map(directions.get, inside)} == {is_backwards}:
+            elements = {plane: variable(array.dtype) for plane in inside.values()}
+            b.lines.append(_Line(array, own[first].axes, loop, is_backwards, elements))
+            b.held |= {op: elements[plane] for op, plane in inside.items()}
+    coverages = {x.array: Coverage(x.axes, frozenset(x.elements)) for x in b.lines}
+    return (b.run(function) if coverages else function), coverages
+
+
+def _is_backwards(index: Value, loop: Op, ranges: Ranges) -> bool | None:
+    """False if the index is the loop's iteration, and True if it counts those that are left."""
+    form, iteration = linear(index, ranges), loop.blocks[0].params[0]
+    left = combine(ranges.form(loop.operands[0]), {iteration: 1, None: 1}, -1)
+    return False if form == {iteration: 1} else True if form == left else None
+
+
+class _Filling(Rewriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: list[_Line] = []
+        self.held: dict[Op, Array] = {}
+
+    def rewrite(self, op: Op) -> Values:
+        if op in self.held:
+            return self.access(op, self.held[op])
+        if lines := [line for line in self.lines if line.loop is op]:
+            return self.along(op, lines)
+        if op.name == "if":
+            sides = (partial(self.side, *pair) for pair in (op.blocks, op.blocks[::-1]))
+            return self.branch(self.new(op.operands[0]), *sides)
+        return super().rewrite(op)
+
+    def access(self, op: Op, element: Array) -> Values:
+        if op.name == "store":
+            return self.like(op, self.all_new(op.operands[-1:]), element)
+        before = self.load(element, ())
+        if op.name == "atomic":
+            self.store(element, (), self.apply("add", before, self.new(op.operands[-1])))
+        return (before,)
+
+    def side(self, taken: Block, other: Block) -> Values:
+        skipped = set(other.walk())
+        for line in self.lines:
+            if line.loop in skipped:
+                self.clear(line, zero(I64))
+        return self.inline(taken)
+
+    def along(self, loop: Op, lines: list[_Line]) -> Values:
+        operands = self.all_new(loop.operands)
+        count = self.term(operands[0])
+        for line in lines:
+            self.clear(line, count.apply("max", 0).value)
+
+        def step(iteration: Value, *carried: Value) -> Values:
+            for element in (x for line in lines for x in line.elements.values()):
+                self.store(element, (), zero(element.dtype))
+            results = self.inline(loop.blocks[0], iteration, *carried)
+            for line in lines:
+                place = (count - 1 - iteration).value if line.is_backwards else iteration
+                for plane, element in line.elements.items():
+                    self.put(line, plane, place, self.load(element, ()))
+            return results
+
+        return self.like_loop(loop, operands, step)
+
+    def clear(self, line: _Line, start: Value) -> None:
+        """From the line's end down to `start`, so that a warp's lanes keep together."""
+        length = self.term(line.array.shape[line.axes.index(Index.FREE)])
+
+        def step(iteration: Value) -> None:
+            for plane in line.elements:
+                self.put(line, plane, (length - 1 - iteration).value, zero(line.array.dtype))
+
+        self.repeat((length - start).value, step)
+
+    def put(self, line: _Line, plane: Plane, place: Value, value: Value) -> None:
+        indices, exists = own_element(self, line.array, line.axes, plane, place)
+        self.branch(exists.value, lambda: self.store(line.array, indices, value))

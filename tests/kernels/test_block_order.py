@@ -1,0 +1,52 @@
+"""A GPU may cut a launch's blocks smaller, or run them in another order."""
+
+import pytest
+import torch
+
+from refluent import simt
+from refluent.simt.geometry import Geometry, balanced
+
+
+@pytest.mark.parametrize(
+    ("grid", "block", "expected"),
+    [
+        ((128, 1, 1), (256, 1, 1), (256, 1, 1)),
+        ((133, 1, 1), (256, 1, 1), (128, 1, 1)),
+        ((5000, 1, 1), (256, 1, 1), (256, 1, 1)),
+        ((60, 1, 1), (1024, 1, 1), (512, 1, 1)),
+        ((2, 3, 1), (32, 32, 1), (32, 4, 1)),
+        ((2, 1, 1), (256, 2, 1), (128, 1, 1)),
+        ((2, 1, 1), (100, 3, 1), (100, 3, 1)),
+        ((0, 1, 1), (256, 1, 1), (256, 1, 1)),
+    ],
+)
+def test_blocks_shrink_only_while_that_spreads_them_better(grid, block, expected):
+    asked = Geometry(grid, block, 0)
+    chosen = balanced(asked, processors=132)
+    assert (chosen.block, chosen.extents) == (expected, asked.extents)
+
+
+def test_a_kernel_that_looks_at_its_block_gets_the_one_it_asked_for(device):
+    @simt.jit
+    def kernel(y):
+        for k in range(y.shape[1]):
+            y[simt.grid(1), k] = simt.threadIdx.x
+
+    y = torch.empty(1024, 2, dtype=torch.int64, device=device)
+    kernel[2, 512](y)
+    assert y[:, 1].tolist() == [*range(512)] * 2
+
+
+@pytest.mark.parametrize("grid", [(3, 70, 2), (5, 32, 1), (1, 33, 1), (7, 1, 3)])
+def test_every_block_of_a_product_runs_once(device, summing, grid):
+    @simt.jit
+    def kernel(a, b, y):
+        j, i, batch = simt.grid(3)
+        for k in range(a.shape[1]):
+            simt.atomic.add(y, (batch, i, j), a[i, k] * b[k, j])
+
+    width, height, batches = 4 * grid[0], 2 * grid[1], grid[2]
+    a, b = (torch.randint(9, x, device=device).float() for x in ((height, 5), (5, width)))
+    y = a.new_zeros(batches, height, width)
+    kernel[grid, (4, 2)](a, b, y)
+    assert torch.equal(y, (a @ b).expand_as(y))
