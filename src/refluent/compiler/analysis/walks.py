@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from refluent.compiler.analysis.flow import contains, defined_in, ingredients, parts, producer, uses
@@ -39,7 +39,7 @@ class Walk:
         return any(op.name == name for op in self.sites)
 
 
-def walks_in(loop: Op, suits: Callable[[Array], bool]) -> list[Walk]:
+def walks_in(loop: Op) -> list[Walk]:
     """Those whose loads could come some iterations earlier, and their stores some later."""
     (body,) = loop.blocks
     ops, used = list(body.walk()), set(uses(body))
@@ -49,7 +49,7 @@ def walks_in(loop: Op, suits: Callable[[Array], bool]) -> list[Walk]:
     found: dict[Hashable, Walk] = {}
     slopes, changing = _Slopes(loop), written(body)
     for op in ops:
-        if op.name in ("load", "store") and suits(op.array) and (walk := slopes.walk_of(op)):
+        if op.name in ("load", "store") and (walk := slopes.walk_of(op)):
             found.setdefault((walk.array, walk.row, walk.place), walk).sites |= walk.sites
 
     def may_move(walk: Walk) -> bool:

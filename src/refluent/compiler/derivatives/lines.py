@@ -37,6 +37,10 @@ class _Line:
     is_backwards: bool
     elements: dict[Plane, Array]  # The variables that stand for an iteration's elements.
 
+    @property
+    def length(self) -> Value:
+        return self.array.shape[self.axes.index(Index.FREE)]
+
 
 def fill_lines(
     function: Function, sums: Collection[Array]
@@ -100,16 +104,13 @@ class _Filling(Rewriter):
 
     def side(self, taken: Block, other: Block) -> Values:
         skipped = set(other.walk())
-        for line in self.lines:
-            if line.loop in skipped:
-                self.clear(line, zero(I64))
+        self.clear([line for line in self.lines if line.loop in skipped], zero(I64))
         return self.inline(taken)
 
     def along(self, loop: Op, lines: list[_Line]) -> Values:
         operands = self.all_new(loop.operands)
         count = self.term(operands[0])
-        for line in lines:
-            self.clear(line, count.apply("max", 0).value)
+        self.clear(lines, count.apply("max", 0).value)
 
         def step(iteration: Value, *carried: Value) -> Values:
             for element in (x for line in lines for x in line.elements.values()):
@@ -123,15 +124,17 @@ class _Filling(Rewriter):
 
         return self.like_loop(loop, operands, step)
 
-    def clear(self, line: _Line, start: Value) -> None:
-        """From the line's end down to `start`, so that a warp's lanes keep together."""
-        length = self.term(line.array.shape[line.axes.index(Index.FREE)])
+    def clear(self, lines: list[_Line], start: Value) -> None:
+        """From their ends down to `start`, so that a warp's lanes keep together."""
 
-        def step(iteration: Value) -> None:
-            for plane in line.elements:
-                self.put(line, plane, (length - 1 - iteration).value, zero(line.array.dtype))
+        def step(length: Value, iteration: Value) -> None:
+            place = (self.term(length) - 1 - iteration).value
+            for line in (line for line in lines if line.length == length):
+                for plane in line.elements:
+                    self.put(line, plane, place, zero(line.array.dtype))
 
-        self.repeat((length - start).value, step)
+        for length in dict.fromkeys(line.length for line in lines):
+            self.repeat(self.apply("sub", length, start), partial(step, length))
 
     def put(self, line: _Line, plane: Plane, place: Value, value: Value) -> None:
         indices, exists = own_element(self, line.array, line.axes, plane, place)

@@ -32,10 +32,9 @@ from refluent.compiler.passes.formulas import restate
 from refluent.compiler.passes.promote import promote, variable
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
 
-_LENGTHS = (16, 8, 4)  # In iterations.
+_SHORTEST, _LONGEST = 4, 16  # In iterations.
 _SECTOR = 8  # In elements.
-_MOST_HELD = 32  # Elements in registers, except in the shortest runs.
-_MOST_CHANNELS = 16
+_MOST_HELD = 64  # Elements in registers.
 _MOST_OPS = 640
 
 
@@ -43,7 +42,7 @@ def in_runs(function: Function, *, is_gpu: bool) -> Function:
     changing, chosen = written(function.body), {}
     for op in function.body.walk():
         if op.name == "loop" and op.operands[0].type is I64 and not polls(op, changing):
-            walks = walks_in(op, lambda array: is_gpu or array.dtype is F32)
+            walks = [walk for walk in walks_in(op) if is_gpu or walk.array.dtype is F32]
             if walks and (length := _length(op, walks, is_gpu)):
                 chosen[op] = walks, length
     return promote(_Runs(chosen, is_gpu).run(function)) if chosen else function
@@ -51,14 +50,10 @@ def in_runs(function: Function, *, is_gpu: bool) -> Function:
 
 def _length(loop: Op, walks: list[Walk], is_gpu: bool) -> int | None:
     count, channels = loop.operands[0], sum(len(walk.channels) for walk in walks)
-    limits = [_MOST_OPS // size(loop.blocks[0]), max(_MOST_HELD // channels, _LENGTHS[-1])]
-    if isinstance(count, Const):
-        limits.append(count.value)
-    if any(walk.has("store") for walk in walks):  # Single stores are dearest, so leave few.
-        limits.append(_SECTOR)
-    if not is_gpu:  # Its compiler takes far longer over each copy of the body.
-        limits.append(_LENGTHS[-1])
-    return next((n for n in _LENGTHS if n <= min(limits) and channels <= _MOST_CHANNELS), None)
+    longest = _LONGEST if is_gpu else _SHORTEST  # A C compiler takes long over each copy.
+    most = min(longest, _MOST_OPS // size(loop.blocks[0]), _MOST_HELD // channels)
+    most = min(most, count.value) if isinstance(count, Const) else most
+    return 1 << most.bit_length() - 1 if most >= _SHORTEST else None
 
 
 class _Run:
