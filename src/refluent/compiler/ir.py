@@ -256,6 +256,10 @@ class Function:
         """The arrays that it accesses, in order of first use."""
         return list(dict.fromkeys(op.array for op in self.body.walk() if op.array))
 
+    def fixed_values(self) -> dict[Value, Value]:
+        """The parameters and builtins that are the same in every launch."""
+        return {x: Const(x.type, low) for x, (low, high) in self.bounds.items() if low == high}
+
     def fixed_block(self) -> tuple[int, ...] | None:
         """The block's size, if every launch has the same."""
         low, high = zip(*(self.bounds[size] for size in BLOCK_SIZE), strict=True)

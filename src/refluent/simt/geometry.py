@@ -54,7 +54,7 @@ class ShapeClass(NamedTuple):
 
     A block size that is a power of two is compiled in; any other is `None`. `axes` says which of
     the kernel's axes are the launch's x, y and z, if it must run an exact number of threads.
-    Along the `single` ones of these, that number is 1.
+    Along the `single` ones of these, that number is 1. `widths` are arrays' sizes.
     """
 
     block: tuple[int | None, ...]
@@ -62,6 +62,7 @@ class ShapeClass(NamedTuple):
     axes: tuple[int, ...] | None = None
     rank: int = 0
     single: tuple[int, ...] = ()
+    widths: tuple[tuple[Value, int], ...] = ()
 
     def bounds(self) -> dict[Value, Interval]:
         bounds: dict[Value, Interval] = {SHARED_BYTES: (0, MODEST)}
@@ -69,7 +70,7 @@ class ShapeClass(NamedTuple):
             bounds[BLOCK_SIZE[axis]] = size or 1, size or MOST_THREADS
             bounds[THREAD[axis]] = 0, (size or MOST_THREADS) - 1
             bounds[GRID_SIZE[axis]], bounds[BLOCK[axis]] = (1, blocks), (0, blocks - 1)
-        return bounds
+        return bounds | {size: (width, width) for size, width in self.widths}
 
 
 # What `compile` assumes: blocks of any shape, in a grid of modest size.

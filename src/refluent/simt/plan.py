@@ -15,7 +15,7 @@ from refluent.compiler.sizes import extent
 from refluent.simt import signature
 from refluent.simt.geometry import Request, balanced, resolve
 from refluent.simt.overlap import repeats_elements
-from refluent.simt.variants import Translation
+from refluent.simt.variants import Translation, Variant
 
 _META_LIMITS = Limits(1024, (1024, 1024, 64), (2**31 - 1, 65535, 65535), 2**16, 1)
 
@@ -40,11 +40,12 @@ class Plan:
         if self.backend and self.backend.target.is_gpu and translation.gains_from_balance:
             self.geometry = balanced(self.geometry, limits.processors)
         self.any_grid = self.geometry.exceeds(limits)
-        shape = self.geometry.classify()
-        self.variant = translation.variant(shape)
-        single = tuple(axis for axis, count in enumerate(self.geometry.counts) if count == 1)
-        if single and self.variant.has_race:  # Which may be none, with one thread along that axis.
-            self.variant = translation.variant(shape._replace(single=single))
+        self._sizes: dict[Value, int] = {}
+        for place, array in translation.parameters.arrays.items():
+            self._sizes.update(zip(array.shape, leaves[place].shape, strict=True))
+            self._sizes.update(zip(array.strides or (), leaves[place].stride(), strict=False))
+        self.variant = self._choose_variant()
+        self._sizes.update(zip(self.variant.counts, self.geometry.counts, strict=True))
 
         self.arrays = list(translation.parameters.arrays.items())
         self.numbers = list(translation.parameters.numbers.items())
@@ -52,16 +53,13 @@ class Plan:
         self.outputs = [array for _, array in self.written if array.dtype.is_float]
         self.same = [(k, x.leaf) for k, x in enumerate(kinds) if isinstance(x, signature.SameAs)]
         self.shapes = {array: leaves[place].shape for place, array in self.arrays}
-        self._sizes = dict(zip(self.variant.counts, self.geometry.counts, strict=True))
         self.byte_spans = {}
         # Filled in by launches, for each kernel or derivative.
         self.executables: dict[Any, Any] = {}
         self.provisions: dict[Any, Any] = {}
         self.shortcuts: dict[Any, Any] = {}
-        for place, array in self.arrays:
+        for place, _ in self.arrays:
             tensor = leaves[place]
-            self._sizes.update(zip(array.shape, tensor.shape, strict=True))
-            self._sizes.update(zip(array.strides or (), tensor.stride(), strict=False))
             span = extent(tensor.shape, tensor.stride())
             self.byte_spans[place] = span * tensor.element_size()
         for place, array in self.written:
@@ -88,6 +86,16 @@ class Plan:
             for a, b in self.pairs
             if -spans[a] < leaves[a].data_ptr() - leaves[b].data_ptr() < spans[b]
         ]
+
+    def _choose_variant(self) -> Variant:
+        translation, sizes = self.translation, self._sizes
+        widths = tuple((x, sizes[x]) for x, most in translation.widths.items() if sizes[x] <= most)
+        shape = self.geometry.classify()._replace(widths=widths)
+        variant = translation.variant(shape)
+        single = tuple(axis for axis, count in enumerate(self.geometry.counts) if count == 1)
+        if single and variant.has_race:  # Which may be none, with one thread along that axis.
+            return translation.variant(shape._replace(single=single))
+        return variant
 
     def _require_writable(self, array: Array, tensor: torch.Tensor) -> None:
         if repeats_elements(tensor):

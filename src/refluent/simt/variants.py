@@ -19,6 +19,7 @@ from refluent.compiler.passes import optimise
 from refluent.compiler.passes.contract import contract
 from refluent.compiler.passes.dead_code import remove_dead_code
 from refluent.compiler.passes.launches import for_exactly, ignores_blocks, memory_order
+from refluent.compiler.passes.loops import widths_to_fix
 from refluent.compiler.passes.pipeline import has_loops
 from refluent.simt import signature
 from refluent.simt.executable import Executable
@@ -64,6 +65,8 @@ class Translation:
         self.memory_order = memory_order(body) if ignores_blocks(body) else None
         # Each size of block is compiled separately, which only a long-running thread repays.
         self.gains_from_balance = bool(self.memory_order) and has_loops(self.function) and not debug
+        # A short inner loop over a last axis, as over coordinates, is many times faster unrolled.
+        self.widths = widths_to_fix(self.function)
         self._variants: dict[ShapeClass, Variant] = {}
 
     def variant(self, shape: ShapeClass) -> Variant:

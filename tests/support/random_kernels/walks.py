@@ -64,7 +64,9 @@ class Walks:
             body = [f"{step} += 1", *body]
             return [f"{step} = -1", *under(f"while {step} < {extent} - 1:", body)]
         ranges = *[extent] * 4, f"{extent} - 1, -1, -1", "many", f"i % 5, {extent}", "i % many"
-        return under(f"for {step} in range({self.pick(*ranges, '-many, n')}):", body)
+        if "flat" not in (self.lines.layout, self.trail.layout):  # There it is another's line.
+            ranges = *ranges, "-many, n"
+        return under(f"for {step} in range({self.pick(*ranges)}):", body)
 
     def walking_step(self, step, state):
         term = " * ".join(self.lines.elements(step))

@@ -10,16 +10,29 @@ from pathlib import Path
 from refluent.backends.base import Compiled, Target
 from refluent.backends.gpu.compiler import RuntimeCompiler
 from refluent.backends.gpu.lanes import map_to_hardware
+from refluent.compiler.analysis.flow import defined_in, uses
 from refluent.compiler.c_printer import KERNEL_NAME, print_kernel
-from refluent.compiler.ir import MOST_THREADS, STREAMING, Function, InRun
+from refluent.compiler.ir import MOST_THREADS, STREAMING, Block, Const, Function, InRun
+
+_FEW_FLOATS = 24
 
 
 def _roomy_block(kernel: Function) -> int | None:
     """Asked to fit just one block this large, a compiler spends registers on loads in flight."""
     marks = [op.attr for op in kernel.body.walk()]
-    if any(isinstance(mark, InRun) for mark in marks):
-        return MOST_THREADS // 2
-    return MOST_THREADS if STREAMING in marks else None
+    has_runs = any(isinstance(mark, InRun) for mark in marks)
+    if not has_runs and STREAMING not in marks:
+        return None
+    loops = (op.blocks[0] for op in kernel.body.walk() if op.name == "loop")
+    if max(map(_floats_held, loops), default=0) > _FEW_FLOATS:
+        return MOST_THREADS // 4
+    return MOST_THREADS // 2 if has_runs else MOST_THREADS
+
+
+def _floats_held(body: Block) -> int:
+    """How many stay in registers throughout a loop."""
+    held = {*uses(body)} - defined_in(body) | {*body.params}
+    return sum(x.type.is_float and not isinstance(x, Const) for x in held)
 
 
 def symbol_of(kernel: Function) -> str:

@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import cache
 
-from refluent.compiler.analysis.flow import contains, defined_in, ingredients, producer, size, uses
+from refluent.compiler.analysis.flow import (
+    contains,
+    defined_in,
+    ingredients,
+    nested,
+    producer,
+    size,
+    uses,
+)
 from refluent.compiler.analysis.memory import storage, written
-from refluent.compiler.ir import COLLECTIVES, TRUE, Block, Const, Function, Op, Space, Value
+from refluent.compiler.ir import COLLECTIVES, TRUE, Array, Block, Const, Function, Op, Space, Value
 from refluent.compiler.passes.formulas import load_if_inside, restate
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
 from refluent.compiler.primitives import PRIMITIVES
@@ -155,15 +164,49 @@ def _substitute(block: Block, values: dict[Value, Value]) -> None:
 
 
 def unroll(function: Function) -> Function:
-    """Writes out short loops with a constant count, so that small local arrays become values."""
-    return _Unrolling().run(function)
+    """Writes out short loops with a constant count, so that small arrays become values."""
+    return _Unrolling(_rereading(function.body)).run(function)
 
 
-def _indexes_own(body: Block) -> bool:
-    return any(op.array and op.array.space is Space.LOCAL for op in body.walk())
+def widths_to_fix(function: Function) -> dict[Value, int]:
+    """The last sizes of arrays that inner loops run along, with the most that could be unrolled."""
+    last_sizes = {x.shape[-1] for x in function.params if isinstance(x, Array) and x.ndim > 1}
+    rereading, widths = _rereading(function.body), dict[Value, int]()
+    for op, around in nested(function.body):
+        if op.array not in function.params or op.array.ndim < 2 or len(around) < 2:
+            continue
+        loop, width = around[-1], op.array.shape[-1]
+        (body,), count = loop.blocks, loop.operands[0]
+        is_along = body.params[0] in ingredients(op.indices[-1:], defined_in(body))
+        if is_along and (count in last_sizes or isinstance(count, Const)):
+            most = _most_trips(body, loop in rereading)
+            widths |= {x: max(most, widths.get(x, 0)) for x in last_sizes & {count, width}}
+    return widths
+
+
+def _rereading(block: Block) -> set[Op]:
+    """The inner loops that load the same elements in each turn of the loop around them."""
+    changing, found = written(block), set()
+    inside = cache(lambda loop: defined_in(loop.blocks[0]))
+    for op, around in nested(block):
+        if op.name == "load" and len(around) > 1 and storage(op.array) not in changing:
+            outer, loop = around[-2:]
+            moving = ingredients(op.indices, inside(outer)) & inside(outer)
+            if moving == {loop.blocks[0].params[0]}:
+                found.add(loop)
+    return found
+
+
+def _most_trips(body: Block, rereads: bool) -> int:
+    indexes_own = any(op.array and op.array.space is Space.LOCAL for op in body.walk())
+    return _MOST_TRIPS_UNROLLED if rereads or indexes_own else _FEW_TRIPS
 
 
 class _Unrolling(Rewriter):
+    def __init__(self, rereading: set[Op]) -> None:
+        super().__init__()
+        self.rereading = rereading
+
     def rewrite(self, op: Op) -> Values:
         results = super().rewrite(op)
         if op.name != "loop":
@@ -172,7 +215,7 @@ class _Unrolling(Rewriter):
         (count, *carried), (body,) = loop.operands, loop.blocks
         if not (
             isinstance(count, Const)
-            and count.value <= (_MOST_TRIPS_UNROLLED if _indexes_own(body) else _FEW_TRIPS)
+            and count.value <= _most_trips(body, op in self.rereading)
             and body.results[0] == TRUE
             and count.value * size(body) <= _MOST_OPS_UNROLLED
             and not contains(loop, COLLECTIVES - {"shuffle"})

@@ -102,7 +102,7 @@ class _Flattening(Rewriter):
     """Gives every array one axis, and every shared one its place."""
 
     def __init__(self, function: Function) -> None:
-        super().__init__()
+        super().__init__(function.fixed_values())
         self.static_bytes = 0
         self.offsets: dict[Value, int] = {}
         self.lengths: dict[Value, Array] = {}
@@ -140,6 +140,6 @@ class _Flattening(Rewriter):
             if array.strides is not None:
                 offset = offset + self.term(index) * self.cast(array.strides[axis], type)
             else:
-                offset = offset * self.cast(array.shape[axis], type) + index
+                offset = offset * self.cast(self.new(array.shape[axis]), type) + index
         values = self.all_new(op.operands[array.ndim :])
         return self.like(op, (offset.value, *values), self.arrays[array])

@@ -30,8 +30,7 @@ class Simplifier(Rewriter):
     """Whatever a subclass writes is simplified as it is written, with `ranges` kept up to date."""
 
     def __init__(self, function: Function) -> None:
-        fixed = {x: Const(x.type, low) for x, (low, high) in function.bounds.items() if low == high}
-        super().__init__(fixed)
+        super().__init__(function.fixed_values())
         self.ranges = Ranges(function.bounds)
         self._changing = written(function.body)
         self._computed: dict[Hashable, Value] = {}
