@@ -157,6 +157,19 @@ def test_what_a_branch_in_a_loop_loads_alike_has_its_gradient_summed_in_a_regist
     assert sum(op.name == "atomic" for op in loop.blocks[0].walk()) == 1
 
 
+def test_a_pair_sum_over_coordinates_and_into_memory_is_one_loop_in_registers():
+    def attract(p, y):
+        i = simt.grid(1)
+        for j in range(p.shape[0]):
+            for k in range(p.shape[1]):
+                if j != i:
+                    y[i, k] += p[j, k] - p[i, k]
+
+    kernel, _ = compiled(attract, 4, 32, (128, 12), (128, 12))
+    (loop,) = (op for op in kernel.body.walk() if op.name == "loop")
+    assert [op.array.name for op in loop.blocks[0].walk() if op.array] == ["p"] * 12
+
+
 def test_a_derivative_keeps_every_check_that_it_relies_on():
     """On a GPU it may be launched before anyone has seen that the kernel failed."""
 

@@ -17,9 +17,9 @@ from functools import cached_property
 from refluent.compiler.analysis.flow import uses
 from refluent.compiler.analysis.memory import WRITES
 from refluent.compiler.analysis.races import racing_reads
+from refluent.compiler.analysis.sites import Coverage
 from refluent.compiler.derivatives.activity import Activity
 from refluent.compiler.derivatives.atomics import localise_atomics
-from refluent.compiler.derivatives.coverage import Coverage
 from refluent.compiler.derivatives.forward import forward
 from refluent.compiler.derivatives.gather import gather
 from refluent.compiler.derivatives.journal import Journal

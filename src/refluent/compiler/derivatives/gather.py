@@ -12,18 +12,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from refluent.compiler.analysis.flow import size
-from refluent.compiler.analysis.ranges import Ranges
+from refluent.compiler.analysis.sites import Axes, Coverage, Index, Plane, Shift, Site, sites_of
 from refluent.compiler.builder import Builder, Term
-from refluent.compiler.derivatives.coverage import (
-    Axes,
-    Coverage,
-    Index,
-    Plane,
-    Shift,
-    Site,
-    locate,
-    own_element,
-)
 from refluent.compiler.ir import (
     BLOCK,
     BLOCK_SIZE,
@@ -35,6 +25,7 @@ from refluent.compiler.ir import (
     Function,
     Op,
 )
+from refluent.compiler.passes.formulas import own_element
 from refluent.compiler.passes.promote import variable
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
 from refluent.compiler.passes.slices import summing_slice
@@ -45,17 +36,12 @@ _MOST_NEIGHBOURS = 26
 
 def gather(function: Function, sums: Collection[Array]) -> tuple[Function, dict[Array, Coverage]]:
     """`sums` start at zero, and nothing stores to an element of theirs twice."""
-    sites: dict[Array, dict[Op, Site | None]] = defaultdict(dict)
-    ranges = Ranges(function.bounds)
-    for op in ranges.walk(function.body):
-        if op.array in sums:
-            sites[op.array][op] = None if op.name == "load" else locate(op, ranges, function.bounds)
     b, coverages = _Gathering(), {}
-    for array, found in sites.items():
-        located = {op: site for op, site in found.items() if site and Index.FREE not in site.axes}
-        axes = {site.axes for site in located.values()}
-        if len(located) == len(found) and len(axes) == 1 and b.plan(function, array, located):
-            coverages[array] = Coverage(axes.pop(), frozenset(x.plane for x in located.values()))
+    for array, sites in sites_of(function, sums).items():
+        (axes,) = {site.axes for site in sites.values()}
+        is_stencil = Index.FREE not in axes and all(op.name != "load" for op in sites)
+        if is_stencil and b.plan(function, array, sites):
+            coverages[array] = Coverage(axes, frozenset(x.plane for x in sites.values()))
     if not coverages:
         return function, {}
     b.inline(function.body)

@@ -6,25 +6,16 @@ The thread also zeroes what the loop will not reach, or the whole line if it ski
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 
 from refluent.compiler.analysis.flow import nested
 from refluent.compiler.analysis.ranges import Ranges, combine
-from refluent.compiler.derivatives.coverage import (
-    Axes,
-    Coverage,
-    Index,
-    Plane,
-    Site,
-    linear,
-    locate,
-    own_element,
-)
+from refluent.compiler.analysis.sites import Axes, Coverage, Index, Plane, sites_of
 from refluent.compiler.dtypes import I64
 from refluent.compiler.ir import TRUE, Array, Block, Function, Op, Value
+from refluent.compiler.passes.formulas import own_element
 from refluent.compiler.passes.promote import variable
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
 
@@ -46,36 +37,24 @@ def fill_lines(
     function: Function, sums: Collection[Array]
 ) -> tuple[Function, dict[Array, Coverage]]:
     """`sums` start at zero."""
-    sites: dict[Array, dict[Op, Site | None]] = defaultdict(dict)
-    directions: dict[Op, bool | None] = {}
-    ranges, around = Ranges(function.bounds), dict(nested(function.body))
-    for op in ranges.walk(function.body):
-        if op.array in sums:
-            site = sites[op.array][op] = locate(op, ranges, function.bounds)
-            if site and around[op] and site.axes.count(Index.FREE) == 1:
-                index = op.indices[site.axes.index(Index.FREE)]
-                directions[op] = _is_backwards(index, around[op][0], ranges)
-    b = _Filling()
-    for array, found in sites.items():
-        first, own = next(iter(found)), {op: x for op, x in found.items() if x and not any(x.shift)}
-        is_regular = len(own) == len(found) and len({x.axes for x in own.values()}) == 1
-        if not is_regular or (is_backwards := directions.get(first)) is None:
+    ranges, around, b = Ranges(function.bounds), dict(nested(function.body)), _Filling()
+    counts = {op: ranges.form(op.operands[0]) for op in ranges.walk(function.body) if op.blocks}
+    for array, sites in sites_of(function, sums).items():
+        first = next(iter(sites))
+        if not around[first] or any(any(site.shift) for site in sites.values()):
             continue
         loop = around[first][0]
-        inside = {op: site.plane for op, site in own.items() if loop in around[op]}
-        if loop.blocks[0].results[0] == TRUE and {*map(directions.get, inside)} == {is_backwards}:
-            elements = {plane: variable(array.dtype) for plane in inside.values()}
-            b.lines.append(_Line(array, own[first].axes, loop, is_backwards, elements))
-            b.held |= {op: elements[plane] for op, plane in inside.items()}
+        (iteration, *_), (go_on, *_) = loop.blocks[0].params, loop.blocks[0].results
+        forwards, backwards = {iteration: 1}, combine(counts[loop], {iteration: 1, None: 1}, -1)
+        inside = {op: site for op, site in sites.items() if loop in around[op]}
+        free = sites[first].free
+        agree = all(site.free == free for site in inside.values())
+        if go_on == TRUE and agree and free in ([forwards], [backwards]):
+            elements = {site.plane: variable(array.dtype) for site in inside.values()}
+            b.lines.append(_Line(array, sites[first].axes, loop, free == [backwards], elements))
+            b.held |= {op: elements[site.plane] for op, site in inside.items()}
     coverages = {x.array: Coverage(x.axes, frozenset(x.elements)) for x in b.lines}
     return (b.run(function) if coverages else function), coverages
-
-
-def _is_backwards(index: Value, loop: Op, ranges: Ranges) -> bool | None:
-    """False if the index is the loop's iteration, and True if it counts those that are left."""
-    form, iteration = linear(index, ranges), loop.blocks[0].params[0]
-    left = combine(ranges.form(loop.operands[0]), {iteration: 1, None: 1}, -1)
-    return False if form == {iteration: 1} else True if form == left else None
 
 
 class _Filling(Rewriter):

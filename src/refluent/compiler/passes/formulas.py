@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from refluent.compiler.analysis.flow import parts
-from refluent.compiler.builder import Builder
+from refluent.compiler.analysis.sites import Axes, Index, Plane
+from refluent.compiler.builder import Builder, Term
 from refluent.compiler.dtypes import I64
-from refluent.compiler.ir import TRUE, Const, Op, Value
+from refluent.compiler.ir import TRUE, Array, Const, Op, Value
 
 
 def restate(b: Builder, value: Value, given: Callable[[Value], Value | None]) -> Value:
@@ -33,3 +34,18 @@ def load_if_inside(b: Builder, load: Op, indices: list[Value]) -> Value:
         exists &= b.apply("below", b.cast(index, I64), extent)
     nothing = Const(load.result.type, 0)
     return b.branch(exists.value, lambda: [b.load(load.array, indices)], lambda: [nothing])[0]
+
+
+def own_element(
+    b: Builder, array: Array, axes: Axes, plane: Plane, free: Value | None = None
+) -> tuple[list[Value], Term]:
+    """The indices of this thread's element, and whether the array has it."""
+    constants, indices, exists = iter(plane), [], b.term(TRUE)
+    for axis, length in zip(axes, array.shape, strict=True):
+        if isinstance(axis, int):
+            index = b.grid_index(axis).value
+        else:
+            index = free if free and axis is Index.FREE else Const(I64, next(constants))
+        indices.append(index)
+        exists &= b.apply("lt", index, length)
+    return indices, exists

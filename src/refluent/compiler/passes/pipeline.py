@@ -8,6 +8,7 @@ from refluent.compiler.ir import Array, Function
 from refluent.compiler.passes.dead_code import remove_dead_code
 from refluent.compiler.passes.loops import hoist, solve_recurrences, unroll
 from refluent.compiler.passes.promote import promote
+from refluent.compiler.passes.registers import hold_in_registers
 from refluent.compiler.passes.simplify import simplify
 
 
@@ -19,7 +20,7 @@ def optimise(function: Function, scratch: Collection[Array] = ()) -> Function:
     """The same function with less work in it. The global arrays in `scratch` are not outputs."""
     function = tidy(function, scratch)
     if has_loops(function):
-        function = simplify(unroll(solve_recurrences(function)))
+        function = hold_in_registers(simplify(unroll(solve_recurrences(function))))
     elif (promoted := promote(function)) is function:
         return function
     else:

@@ -1,17 +1,17 @@
-"""Where a thread's accesses to a gradient lie, and whether a launch then stores all of it."""
+"""Where accesses lie beside the thread's place in the grid, and whether they cover an array."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Enum
 
 from refluent.compiler.analysis.flow import parts, producer
-from refluent.compiler.analysis.ranges import Linear, Ranges
-from refluent.compiler.builder import Builder, Term
+from refluent.compiler.analysis.ranges import Linear, Ranges, combine
 from refluent.compiler.dtypes import I64
-from refluent.compiler.ir import BLOCK, BLOCK_SIZE, THREAD, TRUE, Array, Const, Op, Value
+from refluent.compiler.ir import BLOCK, BLOCK_SIZE, THREAD, Array, Function, Op, Value
 
 Bounds = Mapping[Value, tuple[int, int]]
 Shift = tuple[int, int, int]  # Along the grid's axes.
@@ -35,6 +35,7 @@ class Site:
     axes: Axes
     plane: Plane
     shift: Shift
+    free: list[Linear] = field(compare=False)  # The other indices.
 
 
 @dataclass(frozen=True)
@@ -52,14 +53,31 @@ class Coverage:
         return has_threads and inside == math.prod(fixed)
 
 
-def linear(index: Value, ranges: Ranges) -> Linear:
+def sites_of(function: Function, arrays: Collection[Array]) -> dict[Array, dict[Op, Site]]:
+    """The accesses, in order, to those of `arrays` that threads divide among them in one way."""
+    found: dict[Array, dict[Op, Site]] = defaultdict(dict)
+    irregular, ranges = set(), Ranges(function.bounds)
+    for op in ranges.walk(function.body) if arrays else ():
+        if op.array in arrays:
+            if site := _locate(op, ranges, function.bounds):
+                found[op.array][op] = site
+            else:
+                irregular.add(op.array)
+    return {
+        array: sites
+        for array, sites in found.items()
+        if array not in irregular and len({site.axes for site in sites.values()}) == 1
+    }
+
+
+def _linear(index: Value, ranges: Ranges) -> Linear:
     """Sees through checks, and through a guard that is known to hold, as hoisting leaves one."""
     match index.op and index.op.name, parts(index):
         case "check", (unchecked,):
-            return linear(unchecked, ranges)
+            return _linear(unchecked, ranges)
         case "if", (condition, guarded, _):
             if _holds(condition, ranges):
-                return linear(guarded, ranges)
+                return _linear(guarded, ranges)
     return dict(ranges.form(index))
 
 
@@ -70,12 +88,12 @@ def _holds(condition: Value, ranges: Ranges) -> bool:
     return bool(ranges.truth(condition))
 
 
-def locate(op: Op, ranges: Ranges, bounds: Bounds) -> Site | None:
+def _locate(op: Op, ranges: Ranges, bounds: Bounds) -> Site | None:
     """`None` unless the indices tell each of the launch's threads from the others."""
     axes: list[int | Index] = []
-    plane, shift = [], [0, 0, 0]
+    plane, shift, free = [], [0, 0, 0], []
     for index in op.indices:
-        form = linear(index, ranges)
+        form = _linear(index, ranges)
         constant = form.pop(None, 0)
         axis = next((k for k in range(3) if form and _is_grid_index(form, k, bounds)), None)
         if not form:
@@ -83,6 +101,7 @@ def locate(op: Op, ranges: Ranges, bounds: Bounds) -> Site | None:
             plane.append(constant)
         elif axis is None or axis in axes:
             axes.append(Index.FREE)
+            free.append(combine(form, {None: constant}))
         else:
             axes.append(axis)
             shift[axis] = constant
@@ -90,22 +109,7 @@ def locate(op: Op, ranges: Ranges, bounds: Bounds) -> Site | None:
     if not used <= {*axes} or min(plane, default=0) < 0:
         return None
     x, y, z = shift
-    return Site(tuple(axes), tuple(plane), (x, y, z))
-
-
-def own_element(
-    b: Builder, array: Array, axes: Axes, plane: Plane, free: Value | None = None
-) -> tuple[list[Value], Term]:
-    """The indices of this thread's element, and whether the array has it."""
-    constants, indices, exists = iter(plane), [], b.term(TRUE)
-    for axis, length in zip(axes, array.shape, strict=True):
-        if isinstance(axis, int):
-            index = b.grid_index(axis).value
-        else:
-            index = free if free and axis is Index.FREE else Const(I64, next(constants))
-        indices.append(index)
-        exists &= b.apply("lt", index, length)
-    return indices, exists
+    return Site(tuple(axes), tuple(plane), (x, y, z), free)
 
 
 def _is_grid_index(form: Linear, axis: int, bounds: Bounds) -> bool:
