@@ -197,9 +197,57 @@ def warp_in_pytorch(image, flow):
     return F.grid_sample(image[None], grid[None], align_corners=True)[0]
 
 
+def rays(alpha, colour, y):
+    i = simt.grid(1)
+    if i < y.shape[0]:
+        for c in range(y.shape[1]):
+            y[i, c] = 0
+        through = 1.0
+        for s in range(alpha.shape[1]):
+            for c in range(y.shape[1]):
+                y[i, c] += through * alpha[i, s] * colour[i, s, c]
+            through *= 1 - alpha[i, s]
+            if through < 0.01:
+                break
+
+
+def rays_in_pytorch(alpha, colour):
+    through = F.pad((-alpha).log1p().cumsum(1)[:, :-1], (1, 0)).exp()
+    return ((through * alpha * (through >= 0.01))[..., None] * colour).sum(1)
+
+
+def row_norm(x, gain, y):
+    i = simt.grid(1)
+    if i < x.shape[0]:
+        square = 0.0
+        for j in range(gain.size):
+            square += x[i, j] ** 2
+        for j in range(gain.size):
+            y[i, j] = gain[j] * x[i, j] / math.sqrt(square / gain.size + 1e-5)
+
+
+def attention(q, k, v, y):
+    i = simt.grid(1)
+    if i < y.shape[0]:
+        total = 0.0
+        for d in range(y.shape[1]):
+            y[i, d] = 0
+        for j in range(k.shape[0]):
+            score = 0.0
+            for d in range(q.shape[1]):
+                score += q[i, d] * k[j, d]
+            weight = math.exp(score / 4)
+            total += weight
+            for d in range(y.shape[1]):
+                y[i, d] += weight * v[j, d]
+        for d in range(y.shape[1]):
+            y[i, d] /= total
+
+
 EVERYDAY = (
     "decay", "polynomial", "channels_first", "channels_last", "filter_1d", "filter_2d", "periodic",
     "product", "distances", "gravity", "repulsion", "scan", "softmax", "splat", "warp",
+    "rays", "row_norm", "attention",
 )  # fmt: skip
 
 
@@ -246,3 +294,22 @@ def everyday_workloads(device):
     yield tiled(splat, lambda *x: splat_in_pytorch(*x, eighth), *blobs, shape=(eighth, eighth))
     flow = torch.randint(3, (2, half, half)) + 0.05 + 0.9 * rand(2, half, half)
     yield tiled(warp, warp_in_pytorch, randn(3, half + 4, half + 4), flow, shape=(3, half, half))
+    rows = n // 128
+    samples = rand(rows, 128) * 0.1, rand(rows, 128, 3)
+    yield flat(rays, rays_in_pytorch, *samples, shape=(rows, 3), threads=rows)
+    yield flat(
+        row_norm,
+        lambda x, gain: F.rms_norm(x, gain.shape, gain, 1e-5),
+        randn(rows, 128),
+        randn(128),
+        shape=(rows, 128),
+        threads=rows,
+    )
+    yield flat(
+        attention,
+        lambda q, k, v: (q @ k.T / 4).softmax(1) @ v,
+        randn(8 * side, 16),
+        *randn(2, quarter, 16),
+        shape=(8 * side, 16),
+        threads=8 * side,
+    )

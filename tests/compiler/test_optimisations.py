@@ -8,8 +8,9 @@ import torch
 from refluent import simt
 from refluent.compiler.builder import Builder
 from refluent.compiler.dtypes import F32, I32, I64
-from refluent.compiler.ir import Array, Const, Function, Value
+from refluent.compiler.ir import Array, Const, Function, InRun, Value
 from refluent.compiler.passes.lowering import cooperate, lower
+from refluent.compiler.passes.patches import in_patches
 from refluent.compiler.verify import InvalidIR, verify
 from refluent.simt.geometry import Request
 
@@ -168,6 +169,33 @@ def test_a_pair_sum_over_coordinates_and_into_memory_is_one_loop_in_registers():
     kernel, _ = compiled(attract, 4, 32, (128, 12), (128, 12))
     (loop,) = (op for op in kernel.body.walk() if op.name == "loop")
     assert [op.array.name for op in loop.blocks[0].walk() if op.array] == ["p"] * 12
+
+
+def test_all_channels_of_a_row_move_in_one_run():
+    def blend(x, y):
+        i, total = simt.grid(1), 0.0
+        for t in range(x.shape[1]):
+            total += x[i, t, 0] * x[i, t, 1] + x[i, t, 2]
+        y[i] = total
+
+    kernel = cooperate(compiled(blend, 4, 32, (128, 50, 3), 128)[0])
+    assert {op.attr.length for op in kernel.body.walk() if isinstance(op.attr, InRun)} == {48}
+
+
+def test_only_a_grid_whose_columns_share_their_loads_runs_in_patches():
+    def product(a, b, y):
+        j, i = simt.grid(2)
+        for k in range(a.shape[1]):
+            y[i, j] += a[i, k] * b[k, j]
+
+    def smooth(a, b, y):
+        j, i = simt.grid(2)
+        for k in range(b.size):
+            y[i, j] += a[i, j + k] * b[k]
+
+    for function, b, expected in ((product, (9, 64), True), (smooth, 9, False)):
+        kernel, _ = compiled(function, (8, 8), (8, 8), (64, 99), b, (64, 64))
+        assert (in_patches(kernel) is not kernel) == expected
 
 
 def test_a_derivative_keeps_every_check_that_it_relies_on():

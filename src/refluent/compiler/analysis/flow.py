@@ -96,6 +96,13 @@ def ingredients(values: Iterable[Value], inner: Container[Value]) -> set[Value]:
     return found
 
 
+def unchecked(index: Value) -> Value:
+    """The same index wherever it lies in bounds without wrapping."""
+    for name in ("check", "wrap"):
+        index = (producer(index, name) or (index,))[0]
+    return index
+
+
 def is_square(op: Op) -> bool:
     """Whether the first two operands are the same factor."""
     return op.name in ("mul", "fma") and op.operands[0] is op.operands[1]

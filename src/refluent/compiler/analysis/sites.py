@@ -37,6 +37,10 @@ class Site:
     shift: Shift
     free: list[Linear] = field(compare=False)  # The other indices.
 
+    @property
+    def division(self) -> tuple[int | None, ...]:
+        return tuple(axis if isinstance(axis, int) else None for axis in self.axes)
+
 
 @dataclass(frozen=True)
 class Coverage:
@@ -66,7 +70,7 @@ def sites_of(function: Function, arrays: Collection[Array]) -> dict[Array, dict[
     return {
         array: sites
         for array, sites in found.items()
-        if array not in irregular and len({site.axes for site in sites.values()}) == 1
+        if array not in irregular and len({site.division for site in sites.values()}) == 1
     }
 
 

@@ -5,7 +5,14 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from refluent.compiler.analysis.flow import contains, defined_in, ingredients, parts, producer, uses
+from refluent.compiler.analysis.flow import (
+    contains,
+    defined_in,
+    ingredients,
+    parts,
+    unchecked,
+    uses,
+)
 from refluent.compiler.analysis.memory import storage, written
 from refluent.compiler.dtypes import I64
 from refluent.compiler.ir import COLLECTIVES, THREAD, Array, Const, Op, Space, Value
@@ -62,20 +69,13 @@ def walks_in(loop: Op) -> list[Walk]:
     return [x for x in found.values() if {*x.sites.values()} == {*x.channels} and may_move(x)]
 
 
-def _unchecked(index: Value) -> Value:
-    """The same index wherever it lies in bounds without wrapping."""
-    for name in ("check", "wrap"):
-        index = (producer(index, name) or (index,))[0]
-    return index
-
-
 class _Slopes:
     def __init__(self, loop: Op) -> None:
         (body,) = loop.blocks
         self.iteration, self.inner = body.params[0], defined_in(body)
 
     def walk_of(self, op: Op) -> Walk | None:
-        array, indices = op.array, [_unchecked(x) for x in op.indices]
+        array, indices = op.array, [unchecked(x) for x in op.indices]
         if array.space is not Space.GLOBAL or not all(x.type is I64 for x in indices):
             return None
         channel: tuple[Value, ...] = ()

@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from refluent.compiler.analysis.flow import size
-from refluent.compiler.analysis.sites import Axes, Coverage, Index, Plane, Shift, Site, sites_of
+from refluent.compiler.analysis.sites import Axes, Coverage, Plane, Shift, Site, sites_of
 from refluent.compiler.builder import Builder, Term
 from refluent.compiler.ir import (
     BLOCK,
@@ -38,8 +38,8 @@ def gather(function: Function, sums: Collection[Array]) -> tuple[Function, dict[
     """`sums` start at zero, and nothing stores to an element of theirs twice."""
     b, coverages = _Gathering(), {}
     for array, sites in sites_of(function, sums).items():
-        (axes,) = {site.axes for site in sites.values()}
-        is_stencil = Index.FREE not in axes and all(op.name != "load" for op in sites)
+        axes = next(iter(sites.values())).axes
+        is_stencil = not any(site.free or op.name == "load" for op, site in sites.items())
         if is_stencil and b.plan(function, array, sites):
             coverages[array] = Coverage(axes, frozenset(x.plane for x in sites.values()))
     if not coverages:

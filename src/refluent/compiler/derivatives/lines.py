@@ -47,11 +47,11 @@ def fill_lines(
         (iteration, *_), (go_on, *_) = loop.blocks[0].params, loop.blocks[0].results
         forwards, backwards = {iteration: 1}, combine(counts[loop], {iteration: 1, None: 1}, -1)
         inside = {op: site for op, site in sites.items() if loop in around[op]}
-        free = sites[first].free
-        agree = all(site.free == free for site in inside.values())
+        axes, free = sites[first].axes, sites[first].free
+        agree = all((site.axes, site.free) == (axes, free) for site in inside.values())
         if go_on == TRUE and agree and free in ([forwards], [backwards]):
             elements = {site.plane: variable(array.dtype) for site in inside.values()}
-            b.lines.append(_Line(array, sites[first].axes, loop, free == [backwards], elements))
+            b.lines.append(_Line(array, axes, loop, free == [backwards], elements))
             b.held |= {op: elements[site.plane] for op, site in inside.items()}
     coverages = {x.array: Coverage(x.axes, frozenset(x.elements)) for x in b.lines}
     return (b.run(function) if coverages else function), coverages

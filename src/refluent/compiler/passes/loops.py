@@ -12,6 +12,7 @@ from refluent.compiler.analysis.flow import (
     nested,
     producer,
     size,
+    unchecked,
     uses,
 )
 from refluent.compiler.analysis.memory import storage, written
@@ -169,27 +170,33 @@ def unroll(function: Function) -> Function:
 
 
 def widths_to_fix(function: Function) -> dict[Value, int]:
-    """The last sizes of arrays that inner loops run along, with the most that could be unrolled."""
+    """The arrays' last sizes that are worth compiling in, each up to a limit.
+
+    They are those of axes that an inner loop runs along, or that a loop indexes with constants.
+    """
     last_sizes = {x.shape[-1] for x in function.params if isinstance(x, Array) and x.ndim > 1}
     rereading, widths = _rereading(function.body), dict[Value, int]()
     for op, around in nested(function.body):
-        if op.array not in function.params or op.array.ndim < 2 or len(around) < 2:
+        if not around or op.array not in function.params or op.array.ndim < 2:
             continue
-        loop, width = around[-1], op.array.shape[-1]
+        loop, sizes, index = around[-1], {op.array.shape[-1]}, unchecked(op.indices[-1])
         (body,), count = loop.blocks, loop.operands[0]
-        is_along = body.params[0] in ingredients(op.indices[-1:], defined_in(body))
-        if is_along and (count in last_sizes or isinstance(count, Const)):
-            most = _most_trips(body, loop in rereading)
-            widths |= {x: max(most, widths.get(x, 0)) for x in last_sizes & {count, width}}
+        is_short = len(around) > 1 and (count in last_sizes or isinstance(count, Const))
+        if is_short and body.params[0] in ingredients([index], defined_in(body)):
+            most, sizes = _most_trips(body, loop in rereading), sizes | last_sizes & {count}
+        elif isinstance(index, Const):
+            most = _FEW_TRIPS
+        else:
+            continue
+        widths |= {x: max(most, widths.get(x, 0)) for x in sizes}
     return widths
 
 
 def _rereading(block: Block) -> set[Op]:
     """The inner loops that load the same elements in each turn of the loop around them."""
-    changing, found = written(block), set()
-    inside = cache(lambda loop: defined_in(loop.blocks[0]))
+    inside, found = cache(lambda loop: defined_in(loop.blocks[0])), set()
     for op, around in nested(block):
-        if op.name == "load" and len(around) > 1 and storage(op.array) not in changing:
+        if op.name == "load" and len(around) > 1 and op.array.space is Space.GLOBAL:
             outer, loop = around[-2:]
             moving = ingredients(op.indices, inside(outer)) & inside(outer)
             if moving == {loop.blocks[0].params[0]}:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from functools import partial
 
 from refluent.compiler.analysis.flow import nested
-from refluent.compiler.analysis.sites import Index, Site, sites_of
+from refluent.compiler.analysis.sites import Site, sites_of
 from refluent.compiler.ir import Array, Function, Op, Space
 from refluent.compiler.passes.formulas import own_element
 from refluent.compiler.passes.promote import variable
@@ -30,7 +30,8 @@ def hold_in_registers(function: Function) -> Function:
     sites, b = sites_of(function, {array for _, array in updated}), _Holding()
     for (loop, array), ops in updated.items():
         own = sites.get(array, {})
-        if own and all(Index.FREE not in x.axes and not any(x.shift) for x in own.values()):
+        is_own = own and not any(any(site.shift) for site in own.values())
+        if is_own and not any(own[op].free for op in ops):
             b.elements[loop] |= {op: own[op] for op in ops}
     return b.run(function) if b.elements else function
 

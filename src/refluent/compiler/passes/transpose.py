@@ -37,7 +37,7 @@ from refluent.compiler.passes.slices import summing_slice
 
 _FEWEST_THREADS = 8  # That add to one address, for this to pay.
 _FEWEST_TRIPS = 8
-_MOST_SHARED_VALUES = 8192  # For a whole block.
+_MOST_SHARED_BYTES = 40 * 1024
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,8 @@ class _Planning(Rewriter):
             for x in needed
             if x not in inner and not isinstance(x, Const | Builtin)
         }
-        fits = len(inputs) * math.prod(self.sizes) <= _MOST_SHARED_VALUES
+        each = sum(x.type.itemsize for x in inputs.keys() - self.function.params)
+        fits = each * math.prod(self.sizes) <= _MOST_SHARED_BYTES
         return _Exchange(found, inputs) if found and fits else None
 
     def idle_axes(self, site: Op) -> tuple[int, ...]:
