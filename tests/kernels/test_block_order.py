@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from refluent import simt
+from refluent import DerivativeError, simt
 from refluent.simt.geometry import Geometry, balanced
 
 
@@ -15,8 +15,8 @@ from refluent.simt.geometry import Geometry, balanced
         ((5000, 1, 1), (256, 1, 1), (256, 1, 1)),
         ((60, 1, 1), (1024, 1, 1), (512, 1, 1)),
         ((2, 3, 1), (32, 32, 1), (32, 4, 1)),
-        ((2, 1, 1), (256, 2, 1), (128, 1, 1)),
-        ((2, 1, 1), (100, 3, 1), (100, 3, 1)),
+        ((2, 1, 1), (256, 2, 1), (64, 2, 1)),
+        ((2, 1, 1), (99, 3, 1), (99, 3, 1)),
         ((0, 1, 1), (256, 1, 1), (256, 1, 1)),
     ],
 )
@@ -50,3 +50,18 @@ def test_every_block_of_a_product_runs_once(device, summing, grid):
     y = a.new_zeros(batches, height, width)
     kernel[grid, (4, 2)](a, b, y)
     assert torch.equal(y, (a @ b).expand_as(y))
+
+
+def test_smaller_blocks_hide_no_race(device):
+    @simt.jit
+    def kernel(x, y):
+        i, j = simt.grid(2)
+        total = 0.0
+        for k in range(x.shape[0]):
+            total += x[k, j, i]
+        y[i] += total
+
+    x, y = torch.ones(9, 4, 128, device=device, requires_grad=True), torch.zeros(128, device=device)
+    with pytest.raises(DerivativeError, match="another thread"):
+        kernel[(1, 2), (128, 2)](x, y)
+        y.sum().backward()

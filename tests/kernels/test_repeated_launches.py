@@ -135,6 +135,19 @@ def test_the_expanded_cotangent_of_a_sum_has_a_shortcut_too(device):
         torch.testing.assert_close(torch.autograd.grad(scaled(x), x, seed)[0], 2 * seed)
 
 
+def test_a_permuted_cotangent_does_not_permute_the_gradient(device):
+    @simt.jit
+    def triple(x, y):
+        i, j = simt.grid(2)
+        y[i, j] = 3 * x[i, j]
+
+    x, seed = torch.ones(2, 3, device=device, requires_grad=True), torch.randn(3, 2, device=device)
+    for _ in range(3):
+        y = torch.empty_like(x)
+        triple.forall(x.shape)(x, y)
+        torch.testing.assert_close(torch.autograd.grad(y, x, seed.T)[0], 3 * seed.T)
+
+
 def test_a_number_may_change_its_type_and_range(device):
     x = warm(device)
     numbers = 2, -2, 2**31, 2**40, 2**63 + 2**20, True, 0.5, np.float32(3), np.int64(-4), 2

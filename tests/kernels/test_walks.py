@@ -85,6 +85,24 @@ def test_runs_at_every_alignment_leave_other_elements_alone(device, summing, dty
         assert torch.equal(whole, expected)
 
 
+@pytest.mark.parametrize("kept", [0x55555555, 0xFF0000FF, 0xC3C3C3C3, 0x00FFFF00], ids=hex)
+@pytest.mark.parametrize("length", [8, 32])
+def test_what_is_left_of_two_runs_is_not_taken_for_one(device, summing, kept, length):
+    @simt.jit
+    def kernel(x, y):
+        i, total = simt.grid(1), 0.0
+        if x.shape[1] == length:
+            for t in range(length):
+                if kept >> t & 1:
+                    total += x[i, t]
+        y[i] = total
+
+    x = torch.randint(99, (16, length + 4), device=device).float()[:, :length]
+    y = torch.empty(16, device=device)
+    kernel.forall(16)(x, y)
+    assert torch.equal(y, x[:, [t for t in range(length) if kept >> t & 1]].sum(1))
+
+
 def test_a_walk_beyond_its_row_is_an_error(device, summing):
     x, y = torch.ones(2, 8, 24, device=device)
     with pytest.raises(IndexError, match="index 24"):

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from refluent.compiler.analysis.memory import polls, storage, written
-from refluent.compiler.analysis.neighbours import paired_adds, whole_runs
+from refluent.compiler.analysis.neighbours import paired_adds, with_runs
 from refluent.compiler.dtypes import BOOL, F32, F64, I32, I64, U64, DType
 from refluent.compiler.ir import (
     COLLECTIVES,
@@ -273,15 +273,14 @@ class _Printer:
     # Operations
 
     def block(self, block: Block) -> None:
-        runs = {} if self.is_volatile else whole_runs(block)
-        for op in block.ops:
-            if op.position.line not in (0, self.source_line):
-                self.source_line = op.position.line
-                self.write(f"// line {self.source_line}")
-            if op not in runs:
-                self.operation(op)
-            elif op is runs[op][0 if op.name == "load" else -1]:
-                self.whole_run(runs[op])
+        for run in with_runs(block, lambda _: not self.is_volatile):
+            if (line := run[0].position.line) not in (0, self.source_line):
+                self.source_line = line
+                self.write(f"// line {line}")
+            if len(run) > 1:
+                self.whole_run(run)
+            else:
+                self.operation(*run)
 
     def operation(self, op: Op) -> None:
         match op.name:

@@ -56,10 +56,8 @@ AS_IT_IS = "as it is"
 
 
 class InRun(NamedTuple):
-    """The `attr` of loads, or of stores, to consecutive elements, which a GPU makes together."""
+    """The `attr` of loads, or of stores, that are meant to move together: a hint to back ends."""
 
-    run: int
-    place: int
     length: int
 
 

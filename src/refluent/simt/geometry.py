@@ -148,8 +148,9 @@ def balanced(geometry: Geometry, processors: int) -> Geometry:
     """
     choices = [geometry]
     while (last := choices[-1]).threads >= 2 * _FEWEST_THREADS:
-        axis = max(k for k, size in enumerate(last.block) if size > 1)
-        if last.block[axis] % 2:
+        # An axis keeps two threads, so that a race along it is still seen.
+        axis = max((k for k, n in enumerate(last.block) if n >= 4 and n % 2 == 0), default=None)
+        if axis is None:
             break
         grid, block = list(last.grid), list(last.block)
         grid[axis], block[axis] = grid[axis] * 2, block[axis] // 2

@@ -64,6 +64,10 @@ class Walks:
             body = [f"{step} += 1", *body]
             return [f"{step} = -1", *under(f"while {step} < {extent} - 1:", body)]
         ranges = *[extent] * 4, f"{extent} - 1, -1, -1", "many", f"i % 5, {extent}", "i % many"
+        if self.chance(0.25):  # The compiler then knows each step, and which are skipped.
+            body = under(f"if {self.between(0, 2**35)} >> {step} & 1:", body)
+            loop = under(f"for {step} in range({self.lines.length // 4 * 4}):", body)
+            return under(f"if {extent} == {self.lines.length}:", loop)
         if "flat" not in (self.lines.layout, self.trail.layout):  # There it is another's line.
             ranges = *ranges, "-many, n"
         return under(f"for {step} in range({self.pick(*ranges)}):", body)

@@ -17,7 +17,7 @@ from refluent.backends.cpu.strides import CONSECUTIVE, UNIFORM, Strides
 from refluent.backends.cpu.usage import SUMMABLE, Usage
 from refluent.backends.cpu.vector_printer import VectorPrinter, call
 from refluent.compiler.analysis.flow import uses
-from refluent.compiler.analysis.neighbours import whole_runs
+from refluent.compiler.analysis.neighbours import with_runs
 from refluent.compiler.dtypes import BOOL, F32, I32, I64, DType
 from refluent.compiler.ir import THREAD, Array, Block, Builtin, Function, Op, Space, Value
 
@@ -145,12 +145,11 @@ class _KernelPrinter(VectorPrinter):
         self.write(f"frame->{field} = {expression};")
 
     def block(self, block: Block) -> None:
-        runs = whole_runs(block)
-        for op in block.ops:
-            if op not in runs or not self.is_scattered(runs[op][0]):
-                self.operation(op)
-            elif op is runs[op][0 if op.name == "load" else -1]:
-                self.transpose(runs[op])
+        for run in with_runs(block, self.is_scattered):
+            if len(run) > 1:
+                self.transpose(run)
+            else:
+                self.operation(*run)
 
     def is_scattered(self, access: Op) -> bool:
         index = access.operands[0]

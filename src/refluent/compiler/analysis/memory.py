@@ -87,7 +87,7 @@ def polls(op: Op, changing: set[Hashable]) -> list[Op]:
     return [load for load in repeated if go_on in reachable([load], edges)]
 
 
-def may_wait(function: Function) -> bool:
+def may_spin(function: Function) -> bool:
     """Whether a thread might spin until another acts, which a new order could prevent."""
     endless = (op for op in function.body.walk() if op.name == "loop" and op.operands[0] == FOREVER)
     spins = any(BLOCK_COLLECTIVES.isdisjoint(x.name for x in op.blocks[0].ops) for op in endless)

@@ -1,13 +1,15 @@
-"""Guesses which accesses of a lowered kernel are to adjacent elements, as in any interpolation."""
+"""Which accesses of a lowered kernel are to adjacent elements, as in a run or an interpolation."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 
 from refluent.compiler.analysis.flow import producer
 from refluent.compiler.analysis.memory import plain_sums, storage
 from refluent.compiler.ir import COLLECTIVES, Block, Const, Function, InRun, Op, Space, Value
+from refluent.compiler.primitives import PRIMITIVES
 
 _DEEPEST = 8  # How many sums an index is followed through.
 
@@ -20,26 +22,57 @@ def unwrapped(index: Value) -> Value:
     return index
 
 
-def base_and_offset(index: Value, depth: int = _DEEPEST) -> tuple[Hashable, int]:
-    """The index as something unknown plus a constant, if it is not wrapped."""
-    op = (index := unwrapped(index)).op
+def base_and_offset(
+    index: Value, *, exactly: bool = False, depth: int = _DEEPEST
+) -> tuple[Hashable, int]:
+    """The index as something unknown plus a constant: `exactly`, or if it is not wrapped."""
+    op = (index := index if exactly else unwrapped(index)).op
     if isinstance(index, Const):
         return None, index.value
-    if depth and op and op.name in ("check", "cast") and op.operands[0].type.is_integer:
-        return base_and_offset(op.operands[0], depth - 1)
-    if not (depth and op and op.name == "add"):
+    if op is None or depth == 0:
         return index, 0
-    (a, first), (b, second) = (base_and_offset(operand, depth - 1) for operand in op.operands)
-    return (frozenset((a, b)) if a and b else a or b), first + second
+    split = partial(base_and_offset, exactly=exactly, depth=depth - 1)
+    match op.name, op.operands:
+        case "check" | "cast", (source, *_) if source.type.is_integer:
+            return split(source)
+        case "add", (term, Const(value=constant)):
+            base, offset = split(term, depth=depth)
+            return base, offset + constant
+        case "add", (left, right):
+            (a, first), (b, second) = split(left), split(right)
+            return (frozenset((a, b)) if a and b else a or b), first + second
+        case "mul", (term, Const(value=factor)):
+            base, offset = split(term)
+            return base and (base, factor), offset * factor
+    return index, 0
 
 
-def whole_runs(block: Block) -> dict[Op, list[Op]]:
-    """The run of each access that is in one, unless optimisation has taken some of it away."""
-    runs: dict[Hashable, list[Op]] = defaultdict(list)
+def with_runs(block: Block, suits: Callable[[Op], bool]) -> Iterator[list[Op]]:
+    """The block's operations in order, each alone unless it is in a run of consecutive elements.
+
+    A run of loads stands in the place of its first, and one of stores in that of its last.
+    """
+    runs = {op: run for run in _runs(block) if suits(run[0]) for op in run}
+    for op in block.ops:
+        run = runs.get(op, [op])
+        if op is run[0 if op.name == "load" else -1]:
+            yield run
+
+
+def _runs(block: Block) -> Iterator[list[Op]]:
+    """Optimisation may have dropped or copied some of a run, so its marks alone prove nothing."""
+    run: list[Op] = []
+    expected = None
     for op in block.ops:
         if isinstance(op.attr, InRun):
-            runs[op.name, op.attr.run].append(op)
-    return {op: run for run in runs.values() for op in run if len(run) == op.attr.length}
+            base, offset = base_and_offset(op.operands[0], exactly=True)
+            run = [*run, op] if (op.name, op.array, op.attr, base, offset) == expected else [op]
+            expected = op.name, op.array, op.attr, base, offset + 1
+            if len(run) == op.attr.length:
+                yield run
+                expected = None
+        elif op.name not in PRIMITIVES:
+            expected = None
 
 
 def paired_adds(kernel: Function) -> dict[Op, Op]:

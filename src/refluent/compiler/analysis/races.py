@@ -35,7 +35,7 @@ def _neighbours(
     op: Op, seen: _Accesses, ranges: Ranges, variation: dict[object, int]
 ) -> Iterator[Op]:
     """What the next or the previous thread has done to this element. Adds `op` to `seen`."""
-    forms = [ranges.form(_unchecked(index)) for index in op.indices]
+    forms = [ranges.form(_stripped(index)) for index in op.indices]
     other = "load" if op.name == "store" else "store"
     for thread, axis in zip(THREAD, AXES, strict=True):
         index = next((k for k, form in enumerate(forms) if form.get(thread) == 1), None)
@@ -60,7 +60,7 @@ def _lost_updates(store: Op, ranges: Ranges, variation: dict[object, int]) -> li
         for thread, axis in zip(THREAD, AXES, strict=True)
         if not (any(variation[x] & axis for x in store.indices) or _may_be_alone(ranges, thread))
     )
-    parts = _ingredients(store.operands[-1]) if contested else []
+    parts = _arithmetic_behind(store.operands[-1]) if contested else []
     if not any(variation[x] & contested and variation[x] != ANYTHING for x in parts):
         return []
     loads = [x.op for x in parts if x.op and x.op.name == "load"]
@@ -74,7 +74,7 @@ def _may_be_alone(ranges: Ranges, thread: Value) -> bool:
     return has_start or low == high or ranges.at_most(thread, Const(thread.type, 0))
 
 
-def _ingredients(value: Value) -> list[Value]:
+def _arithmetic_behind(value: Value) -> list[Value]:
     """`value`, and all that arithmetic alone makes it from."""
     found, known = [value], {value}
     for part in found:
@@ -95,7 +95,7 @@ def _has_moving_start(ranges: Ranges, thread: Value, index: Linear) -> bool:
     return any(fact[thread] > 0 and fact.keys() - {None, *index} for fact in ranges.facts(thread))
 
 
-def _unchecked(index: Value) -> Value:
+def _stripped(index: Value) -> Value:
     """Without its check, and without wrapping round, which only moves the ends."""
     while inner := producer(index, "check") or producer(index, "wrap") or producer(index, "mod"):
         index = inner[0]

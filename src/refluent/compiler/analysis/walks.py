@@ -107,7 +107,9 @@ def _spread(value: Value, depth: int = _DEEPEST) -> int:
     op = value.op
     if op is None or depth == 0 or op.name in ("floordiv", "shr", "loop"):
         return _ADJACENT if value is THREAD[0] else _SAME
-    direct = (parts(value) or op.operands)[op.name in ("if", "select") :]
+    direct = parts(value) or op.operands
+    if op.name in ("if", "select"):
+        direct = direct[1:]
     widest = max((_spread(x, depth - 1) for x in direct), default=_SAME)
     if op.name == "mul" and widest != _SAME:
         is_short = any(isinstance(x, Const) and abs(x.value) < _LONG_ROW for x in direct)

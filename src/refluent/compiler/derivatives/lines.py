@@ -38,7 +38,8 @@ def fill_lines(
 ) -> tuple[Function, dict[Array, Coverage]]:
     """`sums` start at zero."""
     ranges, around, b = Ranges(function.bounds), dict(nested(function.body)), _Filling()
-    counts = {op: ranges.form(op.operands[0]) for op in ranges.walk(function.body) if op.blocks}
+    loops = (op for op in ranges.walk(function.body) if op.name == "loop")
+    counts = {loop: ranges.form(loop.operands[0]) for loop in loops}
     for array, sites in sites_of(function, sums).items():
         first = next(iter(sites))
         if not around[first] or any(any(site.shift) for site in sites.values()):

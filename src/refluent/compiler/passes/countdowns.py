@@ -36,7 +36,8 @@ def align_within_warps(kernel: Function) -> Function:
     if not has_countdowns(kernel):
         return kernel
     variation, ranges = variations(kernel), Ranges(kernel.bounds)
-    most = {op: ranges.interval(op.operands[0])[1] for op in ranges.walk(kernel.body) if op.blocks}
+    loops = (op for op in ranges.walk(kernel.body) if op.name == "loop")
+    most = {loop: ranges.interval(loop.operands[0])[1] for loop in loops}
 
     def greatest(b: Builder, count: Value, loop: Op) -> Value:
         # The clamp changes nothing, but shows later passes how small the number is.

@@ -7,7 +7,7 @@ once, and a large operand leaves the cache before the next row asks for it.
 from __future__ import annotations
 
 from refluent.compiler.analysis.flow import nested
-from refluent.compiler.analysis.memory import may_wait
+from refluent.compiler.analysis.memory import may_spin
 from refluent.compiler.analysis.uniformity import BLOCK_AXES, OVER_TIME, joint, variations
 from refluent.compiler.ir import BLOCK, GRID_SIZE, Function, Space
 from refluent.compiler.passes.rewrite import Rewriter
@@ -17,7 +17,7 @@ ROWS = 32  # A large GPU holds about a thousand blocks, which then form a square
 
 def in_patches(function: Function) -> Function:
     has_rows = function.bounds[BLOCK[1]][1] > 0
-    if not has_rows or may_wait(function) or not _columns_share_loads(function):
+    if not has_rows or may_spin(function) or not _columns_share_loads(function):
         return function
     b = Rewriter()
     row_in_band = b.term(BLOCK[1]) % ROWS

@@ -9,12 +9,11 @@ iterations come last, and on a GPU also first, until the runs are aligned.
 from __future__ import annotations
 
 from functools import partial, reduce
-from itertools import count as counter
 
 from refluent.compiler.analysis.flow import defined_in, size
 from refluent.compiler.analysis.memory import polls, written
 from refluent.compiler.analysis.walks import Walk, walks_in
-from refluent.compiler.builder import Term
+from refluent.compiler.builder import Builder, Term
 from refluent.compiler.dtypes import BOOL, F32, I64
 from refluent.compiler.ir import (
     AS_IT_IS,
@@ -56,11 +55,16 @@ def _length(loop: Op, walks: list[Walk], is_gpu: bool) -> int | None:
     return 1 << most.bit_length() - 1 if most >= _SHORTEST else None
 
 
+def _going_on(state: Values) -> Values:
+    """A loop's results, if it also carries whether it goes on, for the next loop to see."""
+    return state[0], *state
+
+
 class _Run:
     """One walk's elements in one turn of the loop, held in variables."""
 
-    def __init__(self, b: _Runs, walk: Walk, row: Values, lowest: Term, length: int) -> None:
-        self.b, self.walk, self.number = b, walk, next(b.numbers)
+    def __init__(self, b: Builder, walk: Walk, row: Values, lowest: Term, length: int) -> None:
+        self.b, self.walk, self.mark = b, walk, InRun(length * len(walk.channels))
         self.places = range(length)[:: walk.direction]  # For each iteration.
         self.indices = {
             (k, channel): (*row, (lowest + k).value, *channel)
@@ -70,15 +74,12 @@ class _Run:
         self.values = {x: variable(walk.array.dtype.computed) for x in self.indices}
         self.changed = {x: variable(BOOL) for x in self.indices}
 
-    def mark(self, place: int) -> InRun:
-        return InRun(self.number, place, len(self.indices))
-
     def fetch(self) -> None:
         b, array = self.b, self.walk.array
-        for place, (element, indices) in enumerate(self.indices.items()):
+        for element, indices in self.indices.items():
             value: Value = zero(array.dtype.computed)
             if self.walk.has("load"):
-                (value,) = b.emit("load", indices, (value.type,), self.mark(place), array)
+                (value,) = b.emit("load", indices, (value.type,), self.mark, array)
             b.store(self.values[element], (), value)
             b.store(self.changed[element], (), FALSE)
 
@@ -92,8 +93,8 @@ class _Run:
         changed = [b.load(flag, ()) for flag in self.changed.values()]
 
         def together() -> None:
-            for place, operands in enumerate(stores):
-                b.emit("store", operands, (), self.mark(place), array)
+            for operands in stores:
+                b.emit("store", operands, (), self.mark, array)
 
         def singly() -> None:
             for operands, is_changed in zip(stores, changed, strict=True):
@@ -107,7 +108,7 @@ class _Runs(Rewriter):
 
     def __init__(self, chosen: dict[Op, tuple[list[Walk], int]], aligns: bool) -> None:
         super().__init__()
-        self.chosen, self.aligns, self.numbers = chosen, aligns, counter()
+        self.chosen, self.aligns = chosen, aligns
         self.held: dict[Op, tuple[Array, Array]] = {}  # A site's element, and whether it changed.
 
     def rewrite(self, op: Op) -> Values:
@@ -177,7 +178,7 @@ class _Runs(Rewriter):
     def singly(self, loop: Op, first: Value, count: Value, state: Values) -> Values:
         def step(number: Value, _: Value, *carried: Value) -> Values:
             after = self.inline(loop.blocks[0], self.apply("add", first, number), *carried)
-            return after[0], *after
+            return _going_on(after)
 
         return self.loop(count, (TRUE, *state[1:]), step)
 
@@ -198,4 +199,4 @@ class _Runs(Rewriter):
         for run in runs:
             if run.walk.has("store"):
                 run.flush()
-        return state[0], *state
+        return _going_on(state)

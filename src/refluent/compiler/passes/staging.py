@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable
 
 from refluent.compiler.analysis.flow import contains, nested, parts, size
-from refluent.compiler.analysis.memory import may_wait, storage, written
+from refluent.compiler.analysis.memory import may_spin, storage, written
 from refluent.compiler.analysis.uniformity import IN_BLOCK, variations
 from refluent.compiler.builder import Term
 from refluent.compiler.dtypes import I64
@@ -42,7 +42,7 @@ _MOST_SHARED_BYTES = 40 * 1024  # With the kernel's own arrays.
 
 def stage_loads(function: Function) -> Function:
     block = function.fixed_block()
-    if block is None or math.prod(block) < FEWEST_THREADS or may_wait(function):
+    if block is None or math.prod(block) < FEWEST_THREADS or may_spin(function):
         return function
     staging = _Staging(function, math.prod(block))
     return converge(staging.run(function)) if staging.tiles else function

@@ -135,7 +135,7 @@ class _Reversal:
         for value, number in fixed.items():
             s.decline_if(f"{numbers[value]} != {s.name(number)}")
         repeat.write_guard(s)
-        strided = {x for x, is_dense in zip(s.given, dense, strict=False) if not is_dense}
+        self.strided = {x for x, is_dense in zip(s.given, dense, strict=False) if not is_dense}
         tensors = {}
         for array, role in derived.roles.items():
             if (source := self.given.get((role.kind, role.of))) is None:
@@ -143,7 +143,11 @@ class _Reversal:
                 tensors[array] = s.let(self.empty(array, shape))
                 if array not in repeat.spread and not launch.stores_all(derived, array):
                     self.clear(tensors[array], array, math.prod(shape), repeat.device)
-            elif array in derived.written or array.dtype is not role.of.dtype or source in strided:
+            elif (
+                array in derived.written
+                or array.dtype is not role.of.dtype
+                or source in self.strided
+            ):
                 tensors[array] = s.let(s.call(conform, source, s.name(array), "True"))
             else:
                 tensors[array] = source
@@ -161,7 +165,8 @@ class _Reversal:
         """PyTorch is quickest to make a tensor that is like another."""
         s = self.script
         for (_, like), tensor in self.given.items():
-            if like.dtype is array.dtype and self.plan.shapes[like] == tuple(shape):
+            is_alike = like.dtype is array.dtype and self.plan.shapes[like] == tuple(shape)
+            if is_alike and tensor not in self.strided:  # Whose strides would be copied.
                 return s.call(torch.empty_like, tensor)
         size, dtype = s.name(tuple(shape)), s.name(TORCH_DTYPES[array.dtype])
         return f"{s.given[0]}.new_empty({size}, dtype={dtype})"

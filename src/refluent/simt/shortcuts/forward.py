@@ -106,7 +106,10 @@ class _Shortcut:
         check = s.call(bridge.require_writable, s.name(plan), listed(outputs))
         if len(outputs) > 1:
             s.do_if(views, "return")
-        s.do_if(["True"] if has_history else views[:1], check)
+        if has_history:
+            s.do(check)
+        else:
+            s.do_if(views[:1], check)
         s.do_if(views[:1], f"{writable[0]} = {s.call(bridge.writable, outputs[0])}")
         saved = self.safe([self.tensors[array] for array in launch.needed_inputs])
         read = [self.tensors[array] for array in backward.operands[len(outputs) :]]

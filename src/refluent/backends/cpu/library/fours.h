@@ -3,7 +3,6 @@
 // Within each group of four lanes, lane `j` of vector `k` becomes lane `k` of vector `j`.
 RF_INLINE rf_fours rf_transpose_fours(rf_fours x) {
 #define RF_WEAVE(lane) (lane & ~3) + (lane & 2) / 2 + (lane & 1) * RF_LANES
-#define RF_FOUR(rows, lane) ((f32 *)&(rows).at[lane % 4] + (lane & ~3))
 #define RF_JOIN(lane) (lane & ~3) + (lane & 1) + (lane & 2) / 2 * RF_LANES
     vf32 a = RF_SHUFFLE(x.at[0], x.at[1], RF_WHOLE(RF_WEAVE));
     vf32 b = RF_SHUFFLE(x.at[2], x.at[3], RF_WHOLE(RF_WEAVE));

@@ -90,5 +90,6 @@ typedef struct { hi64 lower, upper; } vi64;
 typedef struct { hu64 lower, upper; } vu64;
 typedef struct { hf64 lower, upper; } vf64;
 typedef struct { vf32 at[4]; } rf_fours;
+#define RF_FOUR(rows, lane) ((f32 *)&(rows).at[lane % 4] + (lane & ~3))
 typedef vu16 vf16, vbf16;
 typedef vi32 vbool;
