@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.gpu_toolchains import amd_metadata, assert_launcher_fits, installed_target
-from support.step_programs import attention
+from support.step_programs import EXAMPLES, attention
 
 from refluent.compiler.passes import lower, optimise
 from refluent.recurrent.schedules.stepwise.addresses import writer_kernel
@@ -22,3 +22,12 @@ def test_kernels_compile(name):
         if name.startswith("gfx"):
             (metadata,) = amd_metadata(binary).values()
             assert_launcher_fits(kernel, target, metadata)
+
+
+@pytest.mark.parametrize("write", EXAMPLES)
+def test_kernels_are_lowered_for_a_gpu_though_their_grid_has_no_bounds(write):
+    layout = Layout(write(1100, torch.float32).program, factor_dtype=lambda dtype: dtype)
+    for kernel in build_kernels(layout):
+        lowered = lower(optimise(kernel.function), is_gpu=True)
+        assert set(lowered.params) <= set(kernel.function.params)
+        assert any(op.name == "store" for op in lowered.kernel.body.walk())

@@ -134,6 +134,12 @@ THREAD, BLOCK, BLOCK_SIZE, GRID_SIZE = (
     for kind in ("thread", "block", "block_size", "grid_size")
 )
 SHARED_BYTES = Builtin("shared_bytes")  # The dynamic shared memory that the user asked for.
+_ANY_LAUNCH: dict[Value, tuple[int, int]] = {
+    **dict.fromkeys(THREAD, (0, MOST_THREADS - 1)),
+    **dict.fromkeys(BLOCK_SIZE, (1, MOST_THREADS)),
+    **dict.fromkeys((*BLOCK, SHARED_BYTES), (0, FOREVER.value)),
+    **dict.fromkeys(GRID_SIZE, (1, FOREVER.value)),
+}
 
 
 class Space(Enum):
@@ -258,7 +264,11 @@ class Function:
         """The parameters and builtins that are the same in every launch."""
         return {x: Const(x.type, low) for x, (low, high) in self.bounds.items() if low == high}
 
+    def launch_bounds(self) -> dict[Value, tuple[int, int]]:
+        """`bounds`, and the widest possible for each builtin that they leave out."""
+        return _ANY_LAUNCH | self.bounds
+
     def fixed_block(self) -> tuple[int, ...] | None:
         """The block's size, if every launch has the same."""
-        low, high = zip(*(self.bounds[size] for size in BLOCK_SIZE), strict=True)
+        low, high = zip(*(self.launch_bounds()[size] for size in BLOCK_SIZE), strict=True)
         return low if low == high else None

@@ -60,10 +60,10 @@ class Coverage:
 def sites_of(function: Function, arrays: Collection[Array]) -> dict[Array, dict[Op, Site]]:
     """The accesses, in order, to those of `arrays` that threads divide among them in one way."""
     found: dict[Array, dict[Op, Site]] = defaultdict(dict)
-    irregular, ranges = set(), Ranges(function.bounds)
+    irregular, ranges, bounds = set(), Ranges(function.bounds), function.launch_bounds()
     for op in ranges.walk(function.body) if arrays else ():
         if op.array in arrays:
-            if site := _locate(op, ranges, function.bounds):
+            if site := _locate(op, ranges, bounds):
                 found[op.array][op] = site
             else:
                 irregular.add(op.array)

@@ -16,7 +16,8 @@ ROWS = 32  # A large GPU holds about a thousand blocks, which then form a square
 
 
 def in_patches(function: Function) -> Function:
-    has_rows = function.bounds[BLOCK[1]][1] > 0
+    bounds = function.launch_bounds()
+    has_rows = bounds[BLOCK[1]][1] > 0
     if not has_rows or may_spin(function) or not _columns_share_loads(function):
         return function
     b = Rewriter()
@@ -26,7 +27,7 @@ def in_patches(function: Function) -> Function:
     place = row_in_band * GRID_SIZE[0] + BLOCK[0]
     for index, new in zip(BLOCK, (place // height, top + place % height), strict=False):
         # The clamp changes nothing, but shows later passes how small the number is.
-        b.values[index] = new.apply("min", function.bounds[index][1]).value
+        b.values[index] = new.apply("min", bounds[index][1]).value
     return b.run(function)
 
 

@@ -20,7 +20,7 @@ def sum_within_warps(function: Function) -> Function:
     """Where a warp's lanes all add to one address, they sum first and one of them adds."""
     varying, stride = 0, 1
     for bit, size in zip(AXES, BLOCK_SIZE, strict=True):
-        low, high = function.bounds[size]
+        low, high = function.launch_bounds()[size]
         varying |= bit * (high > 1 and stride % WARP != 0)
         stride *= low if low == high else 1
     variation = variations(function)
