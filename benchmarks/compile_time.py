@@ -2,10 +2,12 @@
 
 python benchmarks/compile_time.py [LINES ...]
 
-Each figure comes from a new process, after PyTorch's own first backward pass.
+Each launch is in a new process, after PyTorch's own first backward pass. The figure from the cache
+is the median of three.
 """
 
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -54,7 +56,8 @@ def first_launches(lines):
         script.write_text(PROGRAM.format(body=body, device=DEVICE))
         environment = os.environ | {"REFLUENT_CACHE_DIR": f"{folder}/cache"}
         command = [sys.executable, script]
-        return [float(subprocess.check_output(command, env=environment)) for _ in range(2)]
+        first, *later = (float(subprocess.check_output(command, env=environment)) for _ in range(4))
+        return first, statistics.median(later)
 
 
 if __name__ == "__main__":

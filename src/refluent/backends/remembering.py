@@ -21,6 +21,7 @@ import numpy as np
 from refluent.backends import cache
 from refluent.compiler import ir
 from refluent.compiler.errors import GENERATED
+from refluent.compiler.garbage import collecting_rarely
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -43,6 +44,7 @@ def _source_digest() -> str:
 _COMPILER = _source_digest(), sys.version, np.__version__
 
 
+@collecting_rarely()
 def remembered(
     step: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
 ) -> Result:

@@ -9,6 +9,7 @@ import torch
 
 from refluent import _torch_private
 from refluent.compiler.errors import DerivativeError
+from refluent.compiler.garbage import collecting_rarely
 from refluent.compiler.ir import Array
 from refluent.simt import bridge
 from refluent.simt.call import Call
@@ -19,6 +20,7 @@ from refluent.simt.planner import Planner
 from refluent.simt.shortcuts import Attempt, took_shortcut
 
 
+@collecting_rarely()
 def launch(
     planner: Planner, request: Request, leaves: Sequence[Any], recent: list[Attempt] | None = None
 ) -> None:

@@ -10,7 +10,7 @@ import tempfile
 import time
 import traceback
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from functools import partial
 
 import torch
@@ -47,11 +47,12 @@ def outcome(options, seed):
 
 
 def outcomes(options, seeds):
-    """From one pool after another, because a pool that replaces its own workers can hang."""
+    """Each beside its seed. Pools take turns, because one that replaces its workers can hang."""
     share, context = _SEEDS_PER_PROCESS * options.workers, multiprocessing.get_context("spawn")
     for first in range(0, len(seeds), share):
         with ProcessPoolExecutor(options.workers, context, start_worker) as pool:
-            yield from pool.map(partial(outcome, options), seeds[first : first + share])
+            jobs = {pool.submit(outcome, options, x): x for x in seeds[first : first + share]}
+            yield from ((jobs[job], job.result()) for job in as_completed(jobs))
 
 
 def main():
@@ -66,7 +67,7 @@ def main():
     seeds = range(options.start, options.start + options.count)
     counts, start = Counter(), time.time()
     with tempfile.TemporaryDirectory() as os.environ["REFLUENT_CACHE_DIR"]:
-        for seed, (word, detail) in zip(seeds, outcomes(options, seeds), strict=True):
+        for seed, (word, detail) in outcomes(options, seeds):
             counts[word] += 1
             print(seed, word, detail, flush=True)
     print(f"{dict(counts)} in {time.time() - start:.0f} s")
