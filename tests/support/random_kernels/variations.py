@@ -15,6 +15,16 @@ _INPUTS = ("x", "m", "field", "lines")
 _SOFT_BORDER = "(0.6 * {0} + 0.4 * math.exp(-({0} ** 2 + (math.inf if {0} > 0.2137 else 0.0))))"
 _HARD_BORDER = "min({0}, math.inf if {0} < 0.4137 else 0.25)"
 _BETWEEN = "(0.55 * x[({0}) % (x.size - 1)] + 0.4 * x[({0}) % (x.size - 1) + 1])"
+_PICKS = (
+    "{best} = min({best}, found)",
+    "{best} = max(math.sin(found), {best})",
+    "if found < {best}: {best}, {other} = found, math.cos(found + {j})",
+    "if found > 0.0137: {other} = math.sin(found)",
+    "if found > 0.1137: {best} = found; break",
+    "if {j} == i % 5: continue\nif found > {best}: {best} = found",
+    "for turn in range(n + 7): {best} = min({best}, math.sin(found + turn))",
+    "if found < {best}: {best}, {other} = found, {best}",
+)
 
 
 def vary(program, seed):
@@ -30,6 +40,8 @@ def vary(program, seed):
     if program.dtype is torch.float32 and random.random() < 0.3:
         half = random.choice((torch.float16, torch.bfloat16))
         arguments = tuple(replace(x, half=half) if x.name in _INPUTS else x for x in arguments)
+    if (apart := Random(f"searches in {seed}")).random() < 0.3:
+        _Searches(apart).visit(tree.body[-1])
     return replace(program, source=ast.unparse(tree) + "\n", arguments=arguments, twins=twins)
 
 
@@ -92,6 +104,22 @@ class _Sums(_Variation):
                         [_parsed(f"if {{}} == {skipped}: continue", counter), add],
                     )
                 )
+        return node
+
+
+class _Searches(_Variation):
+    """After a loop that adds to a variable comes one that picks among the same terms."""
+
+    def visit_For(self, node):
+        self.generic_visit(node)
+        match node.body[0]:
+            case ast.AugAssign(ast.Name("v0" | "v1" as best), ast.Add(), term):
+                other = "v1" if best == "v0" else "v0"
+                names = {"best": best, "other": other, "j": ast.unparse(node.target)}
+                steps = self.random.sample(_PICKS, self.random.choice((1, 1, 2)))
+                body = "\n".join((f"found = {ast.unparse(term)}", *steps)).format(**names)
+                search = ast.For(node.target, node.iter, ast.parse(body).body, [], lineno=0)
+                return [node, search]
         return node
 
 

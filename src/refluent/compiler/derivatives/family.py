@@ -24,6 +24,7 @@ from refluent.compiler.derivatives.forward import forward
 from refluent.compiler.derivatives.gather import gather
 from refluent.compiler.derivatives.journal import Journal
 from refluent.compiler.derivatives.lines import fill_lines
+from refluent.compiler.derivatives.picks import repeat_picks
 from refluent.compiler.derivatives.refusals import order_dependent, refuse_unsound
 from refluent.compiler.derivatives.reverse import reverse
 from refluent.compiler.derivatives.rules import SELECTING
@@ -93,8 +94,11 @@ class Family:
         refuse_unsound(kernel, Activity(kernel, active, self.outputs), racing_reads(kernel))
         together = converge(kernel)
         kernel = label_loops(kernel if together is kernel else tidy(together))
+        activity = Activity(kernel, active, self.outputs)
         if unordered := order_dependent(kernel):
-            refuse_unsound(kernel, Activity(kernel, active, self.outputs), unordered)
+            refuse_unsound(kernel, activity, unordered)
+        elif (picking := repeat_picks(kernel, activity)) is not kernel:
+            kernel = label_loops(picking)
         self.kernel = kernel
         self.journal = Journal(kernel, set(unordered))
         self._inputs = {x: Role(Kind.INPUT, x) for x in kernel.params if isinstance(x, Array)}
