@@ -1,7 +1,7 @@
 import pytest
 
 from refluent.compiler.passes import lowering
-from refluent.simt import executable
+from refluent.simt import crowding, executable
 
 
 @pytest.fixture(params=["as it is", "with the GPU's sums"])
@@ -16,3 +16,4 @@ def summing(request, device, monkeypatch):
         return lowering.lower(lowering.cooperate(function), is_gpu=is_gpu)
 
     monkeypatch.setattr(executable, "lower", lower)
+    monkeypatch.setattr(crowding, "takes_copies", lambda target: True)

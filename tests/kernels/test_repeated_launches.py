@@ -13,9 +13,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import refluent as rf
 from refluent import backends, simt
 from refluent.compiler.dtypes import F32, F64
+from refluent.simt.chores import adding_up, zeroing
 from refluent.simt.planner import Planner
 from refluent.simt.shortcuts.backward import Backward
-from refluent.simt.shortcuts.chores import write_adding_up, write_zeroing
 from refluent.simt.shortcuts.script import Script
 
 
@@ -248,15 +248,16 @@ def test_an_input_whose_data_was_replaced_is_refused(device):
 
 @pytest.mark.parametrize("dtype", [F32, F64], ids=repr)
 @pytest.mark.parametrize(("size", "count"), [(0, 8), (1, 1024), (13, 8), (2049, 64)])
-def test_chores_zero_and_add_up_no_more_than_they_should(device, dtype, size, count):
+@pytest.mark.parametrize("onto", [False, True])
+def test_chores_zero_and_add_up_no_more_than_they_should(device, dtype, size, count, onto):
     s, backend, pitch = Script(3), backends.device_for(device), size + 3
-    write_zeroing(s, backend, dtype, s.given[0], size)
-    write_adding_up(s, backend, dtype, s.given[1:], (count, pitch), size)
+    s.do_chore(zeroing(backend, dtype, size), s.given[0])
+    s.do_chore(adding_up(backend, dtype, (count, pitch), size, onto), *s.given[1:])
     zeros, totals = torch.ones(2, pitch, dtype=getattr(torch, dtype.value), device=device)
     copies = torch.randint(-9, 9, (count, pitch)).to(zeros)
     s.finish("None")([zeros, copies, totals])
     assert zeros.tolist() == [0] * size + [1] * 3
-    assert totals.tolist() == copies.sum(0).tolist()[:size] + [1] * 3
+    assert totals.tolist() == (copies.sum(0) + onto).tolist()[:size] + [1] * 3
 
 
 def test_a_launch_that_has_run_can_be_pickled(device):

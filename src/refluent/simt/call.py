@@ -37,8 +37,8 @@ class Call:
         """`None` if there is nothing to run: no thread, or no memory."""
         plan = self.plan
         if code not in plan.executables and plan.backend and plan.geometry.blocks:
-            target = plan.backend.target
-            plan.executables[code] = plan.variant.executable(code, target, plan.any_grid)
+            choices = plan.backend.target, plan.any_grid, plan.crowded
+            plan.executables[code] = plan.variant.executable(code, *choices)
         return plan.executables.get(code)
 
     def launch(self, code: Function | Derived, scalars: Scalars, tensors: Tensors) -> None:

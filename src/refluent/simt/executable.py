@@ -19,8 +19,10 @@ from refluent.compiler.errors import DerivativeError, LaunchError, Position, des
 from refluent.compiler.ir import Array, Const, Function, Space, Value
 from refluent.compiler.passes import lower
 from refluent.compiler.passes.launches import MOST_BLOCKS_IN_A_WAVE, in_waves, with_shared_size
-from refluent.compiler.passes.sums import MOST_COPIES, only_added_to, spread
-from refluent.compiler.sizes import ceil_div, round_up
+from refluent.compiler.passes.sums import only_added_to, spread
+from refluent.compiler.sizes import ceil_div
+from refluent.simt import crowding
+from refluent.simt.chores import adding_up
 from refluent.simt.geometry import Geometry
 from refluent.simt.signature import TORCH_DTYPES
 
@@ -30,12 +32,13 @@ Tensors = dict[Array, torch.Tensor]
 # Blocks that need tapes run in waves that reuse this much memory: on the CPU, what a cache holds.
 WAVE_BYTES = {"cpu": 2**24, "cuda": 2**30}
 _MOST_TAPE_ELEMENTS = 2**31 - 1
-_MOST_SPREAD_ELEMENTS = 2**18
-_COPY_ALIGNMENT = 64  # In elements: copies that share a cache line would still contend.
 
 
 class Executable:
-    """`sums` are arrays that start at zero. With `any_grid`, no grid is too large for it."""
+    """`sums` are arrays that start at zero, and `crowded` ones are small outputs with any contents.
+
+    With `any_grid`, no grid is too large for it.
+    """
 
     def __init__(
         self,
@@ -43,10 +46,12 @@ class Executable:
         target: Target,
         *,
         sums: Collection[Array] = (),
+        crowded: Collection[Array] = (),
         any_grid: bool = False,
     ) -> None:
         self.name = function.name
         self.tapes = TapeLayout(x for x in function.arrays() if is_tape(x))
+        self.crowded = crowded
         self.copies: dict[Array, Array] = {}
         self.unordered = _unordered(function) if target.is_gpu else None
         self.tape_position = next(
@@ -56,9 +61,10 @@ class Executable:
         if self.tapes.arrays or any_grid:
             function, self.wave = in_waves(function)
         function, self.shared_size = with_shared_size(self.tapes.apply(function))
-        if target.is_gpu:
+        if (sums or crowded) and crowding.takes_copies(target):
             added_to = only_added_to(function)
-            function, self.copies = spread(function, [x for x in sums if x in added_to])
+            arrays = [x for x in (*sums, *crowded) if x in added_to]
+            function, self.copies = spread(function, arrays)
         self.lowered = remembered(lower, function, is_gpu=target.is_gpu)
         self._params: list[tuple[Any, bool]] = [
             (x, isinstance(x, Array)) for x in self.lowered.params
@@ -81,20 +87,21 @@ class Executable:
             _alert_not_deterministic(self.name, self.unordered)
         shared_bytes = self.shared_bytes(device, geometry, scalars)
         launch = self.load(device)
-        spread_out = []
+        spread_out, tensors = [], dict(tensors)
         for array, copies in self.copies.items():
             total = tensors[copies] = tensors[array]
-            shape = copies_for(total.numel(), geometry)
+            shape = crowding.copies_for(total.numel(), geometry)
             scalars.update(zip(copies.shape, shape, strict=True))
             if shape[0] > 1:
                 tensors[copies] = total.new_zeros(shape)
-                spread_out.append((total, tensors[copies]))
+                chore = adding_up(device, array.dtype, shape, total.numel(), array in self.crowded)
+                spread_out.append((chore, tensors[copies], total))
         if self.wave:
             self._launch_in_waves(launch, geometry, shared_bytes, scalars, tensors)
         else:
             launch(geometry.grid, geometry.block, shared_bytes, self._arguments(scalars, tensors))
-        for total, addends in spread_out:
-            add_up(addends, total)
+        for chore, addends, total in spread_out:
+            chore(addends, total)
 
     def shared_bytes(self, device: Device, geometry: Geometry, scalars: Scalars) -> int:
         """What a block needs. Adds the layout to `scalars`."""
@@ -146,17 +153,6 @@ class Executable:
             scalars[first] = start
             grid = (min(wave, geometry.blocks - start), 1, 1)
             launch(grid, geometry.block, shared, self._arguments(scalars, tensors))
-
-
-def copies_for(elements: int, geometry: Geometry) -> tuple[int, int]:
-    """Where many threads add to few elements, they add to copies: how many, and their pitch."""
-    pitch = round_up(max(1, elements), _COPY_ALIGNMENT)
-    count = min(MOST_COPIES, _MOST_SPREAD_ELEMENTS // pitch, geometry.blocks // 8)
-    return 1 << count.bit_length() - 1 if count >= 8 else 1, pitch
-
-
-def add_up(copies: torch.Tensor, total: torch.Tensor) -> None:
-    torch.sum(copies.narrow(1, 0, total.numel()), 0, out=total.view(-1))
 
 
 def no_memory(array: Array, tensor: torch.Tensor) -> int:

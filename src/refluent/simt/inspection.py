@@ -42,6 +42,6 @@ def compile_kernel(planner: Planner, leaves: list[Any], target: str, mode: str) 
             raise family
         code = family.gradient() if mode == "vjp" else family.tangent()
     processor = backends.target_named(target)
-    compiled = processor.compile(variant.executable(code, processor, False).lowered.kernel)
+    compiled = processor.compile(variant.executable(code, processor).lowered.kernel)
     text = format_function(code.function if isinstance(code, Derived) else code)
     return CompiledKernel(text, compiled.source, compiled.binary)

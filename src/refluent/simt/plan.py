@@ -12,7 +12,7 @@ from refluent.backends.base import Device, Limits
 from refluent.compiler.errors import LaunchError
 from refluent.compiler.ir import Array, Value
 from refluent.compiler.sizes import extent
-from refluent.simt import signature
+from refluent.simt import crowding, signature
 from refluent.simt.geometry import Request, balanced, resolve
 from refluent.simt.overlap import repeats_elements
 from refluent.simt.variants import Translation, Variant
@@ -53,6 +53,7 @@ class Plan:
         self.outputs = [array for _, array in self.written if array.dtype.is_float]
         self.same = [(k, x.leaf) for k, x in enumerate(kinds) if isinstance(x, signature.SameAs)]
         self.shapes = {array: leaves[place].shape for place, array in self.arrays}
+        self.crowded = self._crowded_outputs()
         self.byte_spans = {}
         # Filled in by launches, for each kernel or derivative.
         self.executables: dict[Any, Any] = {}
@@ -96,6 +97,12 @@ class Plan:
         if single and variant.has_race:  # Which may be none, with one thread along that axis.
             return translation.variant(shape._replace(single=single))
         return variant
+
+    def _crowded_outputs(self) -> tuple[Array, ...]:
+        if not self.backend or not crowding.takes_copies(self.backend.target):
+            return ()
+        sizes = {x: self.shapes[x].numel() for x in self.outputs if x in self.translation.totals}
+        return tuple(x for x, size in sizes.items() if crowding.is_crowded(size, self.geometry))
 
     def _require_writable(self, array: Array, tensor: torch.Tensor) -> None:
         if repeats_elements(tensor):

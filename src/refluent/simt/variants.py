@@ -21,6 +21,7 @@ from refluent.compiler.passes.dead_code import remove_dead_code
 from refluent.compiler.passes.launches import for_exactly, ignores_blocks, memory_order
 from refluent.compiler.passes.loops import widths_to_fix
 from refluent.compiler.passes.pipeline import has_loops
+from refluent.compiler.passes.sums import only_added_to
 from refluent.simt import signature
 from refluent.simt.executable import Executable
 from refluent.simt.geometry import ShapeClass
@@ -57,6 +58,11 @@ class Translation:
         for op in accesses:
             if op.name in WRITES:
                 self.writes.setdefault(op.array, op.position)
+        self.totals = {  # Outputs that it can add to by way of copies.
+            x
+            for x in only_added_to(self.function)
+            if x.strides is None and not x.aliased and x.dtype is x.dtype.computed
+        }
         self.half_sums = {
             op.array
             for op in accesses
@@ -109,8 +115,16 @@ class Variant:
                 self._families[active] = refusal
         return self._families[active]
 
-    def executable(self, code: Function | Derived, target: Target, any_grid: bool) -> Executable:
-        key = (code, target, any_grid)
+    def executable(
+        self,
+        code: Function | Derived,
+        target: Target,
+        any_grid: bool = False,
+        crowded: tuple[Array, ...] = (),
+    ) -> Executable:
+        """`crowded` outputs matter to the kernel itself, and not to its derivatives."""
+        crowded = () if isinstance(code, Derived) else crowded
+        key = (code, target, any_grid, crowded)
         if key not in self._executables:
             function, sums = code, []
             if isinstance(code, Derived):
@@ -121,7 +135,7 @@ class Variant:
                     if role.kind is Kind.COTANGENT and role.of not in self.translation.writes
                 ]
             assert isinstance(function, Function)
-            made = Executable(function, target, sums=sums, any_grid=any_grid)
+            made = Executable(function, target, sums=sums, crowded=crowded, any_grid=any_grid)
             self._executables.setdefault(key, made)
         return self._executables[key]
 

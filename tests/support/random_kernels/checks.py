@@ -12,7 +12,7 @@ from support.random_kernels.reference import run_as_python
 
 from refluent import simt
 from refluent.compiler.passes import lowering, staging
-from refluent.simt import executable
+from refluent.simt import crowding, executable
 
 _OF_VALUES = ("interpreter", "values")
 _OF_DERIVATIVES = ("forward mode", "reverse mode")
@@ -22,6 +22,7 @@ _STEP = 1e-6
 _LEAST_MARGIN = 1e-5
 _MOST_STEEPNESS = 2000
 _DRAWS = 6
+_SMALL_CROWDS = {"_CROWD": 1, "_CROWD_PER_ELEMENT": 0, "_FEWEST_COPIES": 2, "_BLOCKS_PER_COPY": 1}
 _SMALL_TILES = {"FEWEST_THREADS": 1, "FEWEST_TRIPS": 2, "SHORTEST_TILE": 2}
 _TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5}
 
@@ -47,13 +48,16 @@ def check(program, device, seed, only=None):
     - For one seed in seven, in float64: double backward, and differences of gradients.
 
     With an odd seed, the CPU also gets the rewrites that are meant for GPUs. With two seeds
-    in three, even short loops are cut into tiles. `only` names the one stage to run after the
+    in three, even short loops are cut into tiles. With four in five, two blocks add to
+    copies. `only` names the one stage to run after the
     interpreter's.
     """
     as_gpu = seed % 2 and torch.device(device).type == "cpu"
     lower = _lower_with_gpu_sums if as_gpu else lowering.lower
     with (
         mock.patch.object(executable, "lower", lower),
+        mock.patch.object(crowding, "takes_copies", lambda target: as_gpu or target.is_gpu),
+        mock.patch.multiple(crowding, **_SMALL_CROWDS) if seed % 5 else nullcontext(),
         mock.patch("torch.empty", _rubbish(torch.empty)),
         mock.patch("torch.empty_like", _rubbish(torch.empty_like)),
         mock.patch("torch.Tensor.new_empty", _rubbish(torch.Tensor.new_empty)),

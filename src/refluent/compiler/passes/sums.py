@@ -46,9 +46,9 @@ class _WarpSums(Rewriter):
 
 
 def only_added_to(function: Function) -> set[Array]:
-    """The arrays that the kernel does nothing with but `atomic.add`."""
-    accesses = [op for op in function.body.walk() if op.array is not None]
-    return {op.array for op in accesses} - {op.array for op in accesses if op.attr != "add"}
+    """The float arrays that the kernel does nothing with but add to, ignoring the old values."""
+    sums = plain_sums(function)
+    return {op.array for op in sums} - {op.array for op in function.body.walk() if op not in sums}
 
 
 def spread(function: Function, arrays: Collection[Array]) -> tuple[Function, dict[Array, Array]]:

@@ -14,9 +14,9 @@ from refluent.compiler.derivatives import Derived, Kind
 from refluent.compiler.ir import Array, Value
 from refluent.simt import bridge, readers
 from refluent.simt.call import Call
+from refluent.simt.chores import zeroing
 from refluent.simt.differentiation import Differentiation, conform
 from refluent.simt.members import Form, evaluate
-from refluent.simt.shortcuts.chores import write_zeroing
 from refluent.simt.shortcuts.repeat import Repeat, repeat_of
 from refluent.simt.shortcuts.script import Script, listed
 from refluent.simt.signature import TORCH_DTYPES
@@ -173,6 +173,6 @@ class _Reversal:
 
     def clear(self, tensor: str, array: Array, size: int, device: Device) -> None:
         if device.target.is_gpu:
-            write_zeroing(self.script, device, array.dtype, tensor, size)
+            self.script.do_chore(zeroing(device, array.dtype, size), tensor)
         else:
             self.script.do(f"{tensor}.zero_()")

@@ -12,17 +12,17 @@ from refluent.compiler.derivatives.tape import TapeLayout
 from refluent.compiler.ir import Array, Function, Value
 from refluent.compiler.passes.launches import MOST_BLOCKS_IN_A_WAVE
 from refluent.simt.call import Call
+from refluent.simt.chores import adding_up, zeroing
+from refluent.simt.crowding import copies_for
 from refluent.simt.executable import (
     WAVE_BYTES,
     Executable,
     Scalars,
     bytes_per_thread,
-    copies_for,
     no_memory,
     tape_shapes,
 )
 from refluent.simt.plan import Plan
-from refluent.simt.shortcuts.chores import write_adding_up, write_zeroing
 from refluent.simt.shortcuts.script import Script, listed
 from refluent.simt.signature import TORCH_DTYPES
 
@@ -51,7 +51,7 @@ def repeat_of(
 
 
 class Repeat:
-    """Writes `Executable.launch` into a script. The sums in `spread` need not start as zeros."""
+    """Writes `Executable.launch` into a script. Gradients in `spread` need not start as zeros."""
 
     def __init__(
         self, plan: Plan, executable: Executable, scalars: Scalars, shapes: Shapes
@@ -86,7 +86,7 @@ class Repeat:
             passed[array] = s.let(f"{beside}.new_empty({s.name(shape)}, dtype={dtype})")
         for array, shape in self.spread.items():
             passed[array] = s.let(f"{tensors[array]}.new_empty({s.name(math.prod(shape))})")
-            write_zeroing(s, self.device, array.dtype, passed[array], math.prod(shape))
+            s.do_chore(zeroing(self.device, array.dtype, math.prod(shape)), passed[array])
         passed |= {copies: passed[array] for array, copies in self.executable.copies.items()}
 
         def argument(x: Array | Value) -> str:
@@ -97,5 +97,6 @@ class Repeat:
         arguments = listed([*map(argument, self.executable.lowered.params)])
         s.do(s.call(self.launch, *map(s.name, self.shape), arguments))
         for array, shape in self.spread.items():
-            both = [passed[array], tensors[array]]
-            write_adding_up(s, self.device, array.dtype, both, shape, self.elements[array])
+            size, onto = self.elements[array], array in self.executable.crowded
+            chore = adding_up(self.device, array.dtype, shape, size, onto)
+            s.do_chore(chore, passed[array], tensors[array])

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from refluent import _torch_private
+from refluent.simt.chores import Chore
 
 
 class Script:
@@ -40,6 +41,11 @@ class Script:
         variable = f"v{len(self._lines)}"
         self.do(f"{variable} = {expression}")
         return variable
+
+    def do_chore(self, chore: Chore, *tensors: str) -> None:
+        if chore.blocks:
+            arguments = listed([*map(self.address, tensors), *map(self.name, chore.sizes)])
+            self.do(self.call(chore.launch, *map(self.name, chore.shape), arguments))
 
     def address(self, tensor: str) -> str:
         return self._once(f"{tensor}.data_ptr()")

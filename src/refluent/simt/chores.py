@@ -1,4 +1,4 @@
-"""Kernels that zero a gradient and add up its copies.
+"""Kernels that zero a sum and add up its copies.
 
 PyTorch's are as fast on the GPU. But their host code is long and has left the caches, where ours
 is the code that every launch runs.
@@ -8,8 +8,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
-from refluent.backends.base import Device, Launch
+import torch
+
+from refluent.backends.base import Device, Dim3, Launch
 from refluent.backends.remembering import remembered
 from refluent.compiler.builder import Builder
 from refluent.compiler.dtypes import I64, DType
@@ -19,34 +22,40 @@ from refluent.compiler.passes.lanes import Lanes
 from refluent.compiler.passes.rewrite import Values, zero
 from refluent.compiler.sizes import ceil_div
 from refluent.simt.geometry import HUGE, MODEST, ShapeClass
-from refluent.simt.shortcuts.script import Script, listed
 
 _THREADS = 256
 _STORES = 8  # By each thread that zeroes.
 
 
-def write_zeroing(s: Script, device: Device, dtype: DType, tensor: str, size: int) -> None:
-    blocks = ceil_div(size, _THREADS * _STORES)
-    _write(s, _loaded(_zeroing, device, dtype), blocks, [tensor], [size])
+class Chore(NamedTuple):
+    """A launch that takes contiguous tensors, and then `sizes`."""
+
+    launch: Launch
+    blocks: int
+    sizes: tuple[int, ...]
+
+    @property
+    def shape(self) -> tuple[Dim3, Dim3, int]:
+        return (self.blocks, 1, 1), (_THREADS, 1, 1), 0
+
+    def __call__(self, *tensors: torch.Tensor) -> None:
+        if self.blocks:
+            self.launch(*self.shape, (*(x.data_ptr() for x in tensors), *self.sizes))
 
 
-def write_adding_up(
-    s: Script, device: Device, dtype: DType, tensors: list[str], shape: tuple[int, int], size: int
-) -> None:
-    """`tensors` are the copies, of this `shape`, and their total, of this `size`."""
-    blocks = ceil_div(size, _THREADS // WARP)
-    _write(s, _loaded(_adding_up, device, dtype), blocks, tensors, [*shape, size])
+def zeroing(device: Device, dtype: DType, size: int) -> Chore:
+    return Chore(_loaded(_zeroing, device, dtype), ceil_div(size, _THREADS * _STORES), (size,))
 
 
-def _write(s: Script, launch: Launch, blocks: int, tensors: list[str], sizes: list[int]) -> None:
-    if blocks:
-        arguments = listed([*map(s.address, tensors), *map(s.name, sizes)])
-        s.do(s.call(launch, *map(s.name, ((blocks, 1, 1), (_THREADS, 1, 1), 0)), arguments))
+def adding_up(device: Device, dtype: DType, shape: tuple[int, int], size: int, onto: bool) -> Chore:
+    """Takes copies of this `shape`, and a total of this `size` to replace or to add `onto`."""
+    launch = _loaded(_adding_up, device, dtype, onto)
+    return Chore(launch, ceil_div(size, _THREADS // WARP), (*shape, size))
 
 
 @functools.cache
-def _loaded(build: Callable[[DType], Function], device: Device, dtype: DType) -> Launch:
-    function = build(dtype)
+def _loaded(build: Callable[..., Function], device: Device, *choices: DType | bool) -> Launch:
+    function = build(*choices)
     function.bounds |= ShapeClass((_THREADS, 1, 1), (2 * MODEST, 1, 1)).bounds()
     lowered = remembered(lower, function, is_gpu=device.target.is_gpu)
     assert lowered.params == function.params
@@ -63,10 +72,11 @@ def _zeroing(dtype: DType) -> Function:
     return Function("zero", (array, size), b.block, {size: (0, HUGE)})
 
 
-def _adding_up(dtype: DType) -> Function:
-    """A warp takes each element."""
+def _adding_up(dtype: DType, onto: bool) -> Function:
+    """A warp takes each element. It adds `onto` it atomically, as another stream may be doing."""
     b, (count, pitch, size) = Builder(), (Value(I64) for _ in range(3))
-    copies, totals = Array("copies", dtype, (count, pitch)), Array("totals", dtype, (size,))
+    copies = Array("copies", dtype, (count, pitch))
+    totals = Array("totals", dtype, (size,), strides=(Const(I64, 1),))
     lanes, element = Lanes(b), b.grid_index(0) // WARP
 
     def add(turn: Value, total: Value) -> Values:
@@ -76,6 +86,13 @@ def _adding_up(dtype: DType) -> Function:
     turns = (element < size).select((b.term(count) + (WARP - 1) - lanes.lane) // WARP, 0)
     total = lanes.reduce("add", b.term(b.loop(turns.value, [Const(dtype, 0)], add)[0]))
     is_first = lanes.lane.eq(0) & (element < size)
-    b.branch(is_first.value, lambda: b.store(totals, [element.value], total.value))
+
+    def finish() -> None:
+        if onto:
+            b.atomic("add", totals, [element.value], total.value)
+        else:
+            b.store(totals, [element.value], total.value)
+
+    b.branch(is_first.value, finish)
     bounds = dict.fromkeys((count, pitch, size), (0, MODEST))
     return Function("add_up", (copies, totals, count, pitch, size), b.block, bounds)

@@ -1,0 +1,33 @@
+"""Where many threads add to few elements, blocks add to copies, which are summed afterwards."""
+
+from __future__ import annotations
+
+from refluent.backends.base import Target
+from refluent.compiler.passes.sums import MOST_COPIES
+from refluent.compiler.sizes import round_up
+from refluent.simt.geometry import Geometry
+
+_MOST_ELEMENTS = 2**18  # In all the copies.
+_ALIGNMENT = 64  # In elements: copies that share a cache line would still contend.
+_FEWEST_COPIES = _BLOCKS_PER_COPY = 8
+# Fewer threads wait for each other less long than two more launches take.
+_CROWD, _CROWD_PER_ELEMENT = 2**17, 32
+
+
+def takes_copies(target: Target) -> bool:
+    """The CPU back end makes its own, one for each core."""
+    return target.is_gpu
+
+
+def copies_for(elements: int, geometry: Geometry) -> tuple[int, int]:
+    """How many copies, and their pitch. A single one is the array itself."""
+    pitch = round_up(max(1, elements), _ALIGNMENT)
+    count = min(MOST_COPIES, _MOST_ELEMENTS // pitch, geometry.blocks // _BLOCKS_PER_COPY)
+    return 1 << count.bit_length() - 1 if count >= _FEWEST_COPIES else 1, pitch
+
+
+def is_crowded(elements: int, geometry: Geometry) -> bool:
+    """Whether an output of this size is worth copies. A gradient has them wherever it can."""
+    threads = geometry.blocks * geometry.threads
+    is_crowd = threads >= max(_CROWD, _CROWD_PER_ELEMENT * elements)
+    return is_crowd and copies_for(elements, geometry)[0] > 1
