@@ -1,4 +1,4 @@
-// Loads and stores of the types that arrays hold. No lane outside a mask touches memory.
+// Loads and stores of the types that arrays hold. A lane outside a mask never uses its index.
 // A run is a vector's worth of consecutive elements.
 
 // for T in i8 i16 i32 u8 u16 u32 f16 bf16 f32
@@ -44,6 +44,21 @@ RF_INLINE v$T rf_gather_v$T_vi32(const $T *array, vi32 index, vbool mask) {
 #endif
 }
 
+// for T in i64 u64 f64
+// Lanes outside the mask fetch the first element, which is faster than skipping them.
+RF_ACCESS v$T rf_gather_v$T_vi32(const $T *array, vi32 index, vbool mask) {
+    vu32 at = (vu32)(index & mask);
+    RF_THROUGH_MEMORY(at);
+    return (v$T){{RF_LOWER(RF_FETCH)}, {RF_UPPER(RF_FETCH)}};
+}
+
+// for T in i8 i16 u8 u16 f16 bf16
+RF_ACCESS v$T rf_gather_v$T_vi32(const $T *array, vi32 index, vbool mask) {
+    vu32 at = (vu32)(index & mask);
+    RF_THROUGH_MEMORY(at);
+    return (v$T){RF_WHOLE(RF_FETCH)};
+}
+
 // for T in STORED; I in i32 i64
 #define rf_gather_v$T_v$I(array, index, mask) rf_gather_each_v$T_v$I(array, index, rf_bits(mask))
 
@@ -59,7 +74,7 @@ RF_INLINE v$T rf_load_run_v$T(const $T *run, vbool mask) {
     return (v$T)__builtin_ia32_maskloadps256((const vf32 *)run, mask);
 #else
     if (RF_LIKELY(rf_all(mask))) return rf_load_v$T(run);
-    return rf_gather_v$T_vi32(run, rf_ramp_vi32(0, 1), mask);
+    return rf_gather_each_v$T_vi32(run, rf_ramp_vi32(0, 1), rf_bits(mask));
 #endif
 }
 
@@ -72,14 +87,14 @@ RF_INLINE v$T rf_load_run_v$T(const $T *run, vbool mask) {
                  (h$T)__builtin_ia32_maskloadpd256((const hf64 *)run + 1, wide.upper)};
 #else
     if (RF_LIKELY(rf_all(mask))) return rf_load_v$T(run);
-    return rf_gather_v$T_vi32(run, rf_ramp_vi32(0, 1), mask);
+    return rf_gather_each_v$T_vi32(run, rf_ramp_vi32(0, 1), rf_bits(mask));
 #endif
 }
 
 // for T in i8 i16 u8 u16 f16 bf16
 RF_ACCESS v$T rf_load_run_v$T(const $T *run, vbool mask) {
     if (RF_LIKELY(rf_all(mask))) return rf_load_v$T(run);
-    return rf_gather_v$T_vi32(run, rf_ramp_vi32(0, 1), mask);
+    return rf_gather_each_v$T_vi32(run, rf_ramp_vi32(0, 1), rf_bits(mask));
 }
 
 // for T in i32 u32 f32

@@ -55,6 +55,7 @@
 #define RF_WHOLE(f) RF_LOWER(f), RF_UPPER(f)
 #define RF_X(lane) x
 #define RF_X_AT(lane) x[lane]
+#define RF_FETCH(lane) array[RF_LANE(u32, at, lane)]
 #define RF_SAME(lane) lane
 #define RF_TWICE(lane) 2 * lane
 #define RF_HALVE(lane) lane / 2
