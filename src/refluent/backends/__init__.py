@@ -1,6 +1,7 @@
 """Back ends print, compile, load and launch. Only they call a vendor's compiler or driver.
 
-Each is imported when it is first asked for, so a missing driver or compiler troubles nobody else.
+A vendor's is imported when it is first asked for, so a missing driver or compiler troubles nobody
+else. The rest is imported here, which keeps it out of the time of a first launch.
 """
 
 from __future__ import annotations
@@ -11,6 +12,9 @@ import threading
 import torch
 
 from refluent.backends.base import Device, Target
+from refluent.backends.cpu import CpuDevice, CpuTarget
+from refluent.backends.cpu.toolchain import find_toolchain
+from refluent.backends.gpu import GpuTarget
 from refluent.compiler.errors import LaunchError, ToolchainError
 
 _devices: dict[torch.device, Device] = {}
@@ -38,8 +42,6 @@ def open_devices() -> list[Device]:
 def target_named(name: str) -> Target:
     """`"cpu"`, an NVIDIA architecture such as `"sm_90"`, or an AMD one such as `"gfx942"`."""
     if name == "cpu":
-        from refluent.backends.cpu import CpuTarget
-
         return CpuTarget()
     if str(name).startswith("sm_"):
         from refluent.backends.cuda import CudaTarget
@@ -57,9 +59,6 @@ def target_named(name: str) -> Target:
 
 def compiler_of(target: Target) -> str:
     """Names the compiler that a target uses, for people. Raises `ToolchainError` if it has none."""
-    from refluent.backends.cpu.toolchain import find_toolchain
-    from refluent.backends.gpu import GpuTarget
-
     if isinstance(target, GpuTarget):
         return f"{target.compiler.name} {target.compiler.version()} ({target.compiler.path})"
     return " ".join(find_toolchain().command)
@@ -67,8 +66,6 @@ def compiler_of(target: Target) -> str:
 
 def _open(device: torch.device) -> Device:
     if device.type == "cpu":
-        from refluent.backends.cpu import CpuDevice
-
         return CpuDevice()
     if device.type == "cuda" and torch.version.hip:
         from refluent.backends.hip import HipDevice
