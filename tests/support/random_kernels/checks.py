@@ -48,9 +48,8 @@ def check(program, device, seed, only=None):
     - For one seed in seven, in float64: double backward, and differences of gradients.
 
     With an odd seed, the CPU also gets the rewrites that are meant for GPUs. With two seeds
-    in three, even short loops are cut into tiles. With four in five, two blocks add to
-    copies. `only` names the one stage to run after the
-    interpreter's.
+    in three, even short loops are cut into tiles. With four in five, even two blocks add to copies.
+    `only` names the one stage to run after the interpreter's.
     """
     as_gpu = seed % 2 and torch.device(device).type == "cpu"
     lower = _lower_with_gpu_sums if as_gpu else lowering.lower

@@ -43,6 +43,8 @@ def outcome(options, seed):
         if not options.shrink:
             return "FAILED", " ".join(str(error).split())[:300]
         return "FAILED", f"{''.join(traceback.format_exception(error))}\n{shrink(program, run)}"
+    except Exception as error:
+        return "FAILED", f"in the check itself: {error!r}"
     return "agreed", ""
 
 

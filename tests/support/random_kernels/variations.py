@@ -18,7 +18,7 @@ _BETWEEN = "(0.55 * x[({0}) % (x.size - 1)] + 0.4 * x[({0}) % (x.size - 1) + 1])
 _PICKS = (
     "{best} = min({best}, found)",
     "{best} = max(math.sin(found), {best})",
-    "if found < {best}: {best}, {other} = found, math.cos(found + {j})",
+    "if found < {best}: {best}, {other} = found, math.sin(found + {j})",
     "if found > 0.0137: {other} = math.sin(found)",
     "if found > 0.1137: {best} = found; break",
     "if {j} == i % 5: continue\nif found > {best}: {best} = found",
