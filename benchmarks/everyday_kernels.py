@@ -3,6 +3,7 @@
 # ruff: noqa: RUF046 (in Numba, `math.floor` gives a float)
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from kernel_workloads import Workload
 from refluent import simt
 
 ROW = 256
+BINS = 64
 
 
 def decay(x, rate, y):
@@ -244,10 +246,35 @@ def attention(q, k, v, y):
             y[i, d] /= total
 
 
+def nearest(a, b, y):
+    i = simt.grid(1)
+    if i < y.size:
+        least = math.inf
+        for j in range(b.shape[0]):
+            across, down, deep = a[i, 0] - b[j, 0], a[i, 1] - b[j, 1], a[i, 2] - b[j, 2]
+            least = min(least, across * across + down * down + deep * deep)
+        y[i] = least
+
+
+def histogram(x, y):
+    i = simt.grid(1)
+    if i < x.size:
+        u = x[i] * (y.size - 2)
+        k = int(u)
+        simt.atomic.add(y, k, x[i] * (1 - u % 1))
+        simt.atomic.add(y, k + 1, x[i] * (u % 1))
+
+
+def histogram_in_pytorch(x):
+    u = x * (BINS - 2)
+    k, f = u.long(), u % 1
+    return x.new_zeros(BINS).index_add(0, k, x * (1 - f)).index_add(0, k + 1, x * f)
+
+
 EVERYDAY = (
     "decay", "polynomial", "channels_first", "channels_last", "filter_1d", "filter_2d", "periodic",
     "product", "distances", "gravity", "repulsion", "scan", "softmax", "splat", "warp",
-    "rays", "row_norm", "attention",
+    "rays", "row_norm", "attention", "nearest", "histogram",
 )  # fmt: skip
 
 
@@ -313,3 +340,12 @@ def everyday_workloads(device):
         shape=(8 * side, 16),
         threads=8 * side,
     )
+    yield flat(
+        nearest,
+        lambda a, b: (a[:, None] - b).square().sum(2).min(1).values,
+        rand(8 * side, 3),
+        rand(half, 3),
+        shape=(8 * side,),
+    )
+    counting = flat(histogram, histogram_in_pytorch, rand(n), shape=(BINS,), threads=n)
+    yield replace(counting, adds=True)

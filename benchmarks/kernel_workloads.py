@@ -33,6 +33,7 @@ class Workload:
     grid: tuple
     block: tuple
     is_arithmetic: bool = False  # If so, the bytes that it moves are no floor.
+    adds: bool = False  # If so, `y` must start as zeros.
 
     def __post_init__(self):
         self.name = self.kernel.__name__
@@ -40,7 +41,7 @@ class Workload:
         self.inputs = [x.requires_grad_() for x in self.inputs]
 
     def refluent(self, *inputs):
-        y = inputs[0].new_empty(self.shape)
+        y = (inputs[0].new_zeros if self.adds else inputs[0].new_empty)(self.shape)
         self.jitted[self.grid, self.block](*inputs, y)
         return y
 
