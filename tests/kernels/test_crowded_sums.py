@@ -50,6 +50,19 @@ def test_sums_come_on_top_of_what_was_there(device, dtype, with_copies):
     assert with_copies == ({"totals"} if crowding.takes_copies(target) else set())
 
 
+def test_an_element_that_is_left_alone_keeps_even_its_sign(device):
+    totals = torch.full((4, 5), -0.0, device=device)
+    simt.jit(deposit).forall(N)(*drawn(device), totals)
+    assert totals[3].signbit().all()
+
+
+def test_a_nan_reaches_its_element_alone(device):
+    (places, amounts), totals = drawn(device), torch.zeros(3, 5, device=device)
+    places[77], amounts[77] = 6, torch.nan
+    simt.jit(deposit).forall(N)(places, amounts, totals)
+    assert totals.isnan().nonzero().tolist() == [[1, 1]]
+
+
 def test_gradients_reach_the_addends_and_what_was_there(device):
     kernel, (places, amounts) = simt.jit(deposit), drawn(device)
     start, weights = torch.randint(9, (2, 3, 5), device=device).float()

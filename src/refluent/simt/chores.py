@@ -87,6 +87,9 @@ def _adding_up(dtype: DType, onto: bool) -> Function:
     total = lanes.reduce("add", b.term(b.loop(turns.value, [Const(dtype, 0)], add)[0]))
     is_first = lanes.lane.eq(0) & (element < size)
 
+    if onto:  # Adding zero would change a -0.0 that the kernel left alone.
+        is_first = is_first & ~total.eq(0)
+
     def finish() -> None:
         if onto:
             b.atomic("add", totals, [element.value], total.value)
