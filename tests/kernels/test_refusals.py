@@ -134,6 +134,29 @@ def test_a_launch_with_one_thread_along_the_contested_axis_is_not_refused(device
             gradient(rows, 2)
 
 
+def test_a_guard_that_lets_one_thread_through_is_not_refused(device):
+    @simt.jit
+    def add_norms(x, y):
+        i = simt.grid(1)
+        if i < x.shape[0]:
+            for k in range(x.shape[1]):
+                square = 0.0
+                for j in range(x.shape[1]):
+                    square += x[i, j] ** 2
+                y[k] += square
+
+    def gradient(rows):
+        x = torch.full((rows, 3), 5.0, device=device, requires_grad=True)
+        y = torch.zeros(3, device=device)
+        add_norms[2, 32](x, y)
+        return torch.autograd.grad(y.sum(), x)[0].tolist()
+
+    for _ in range(3):
+        assert gradient(1) == [[30, 30, 30]]
+        with pytest.raises(DerivativeError, match="`y`"):
+            gradient(2)
+
+
 def test_a_race_along_a_diagonal():
     @simt.jit
     def diagonal(x, y):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -94,9 +94,16 @@ class Plan:
         shape = self.geometry.classify()._replace(widths=widths)
         variant = translation.variant(shape)
         single = tuple(axis for axis, count in enumerate(self.geometry.counts) if count == 1)
-        if single and variant.has_race:  # Which may be none, with one thread along that axis.
-            return translation.variant(shape._replace(single=single))
+        ones = tuple((x, 1) for x in self._axes() if sizes[x] == 1 and x not in translation.widths)
+        # A race may be none with one thread along an axis, or under a guard that lets one through.
+        if (single or ones) and variant.has_race:
+            return translation.variant(shape._replace(single=single, widths=widths + ones))
         return variant
+
+    def _axes(self) -> Iterable[Value]:
+        """The arrays' sizes, each once."""
+        arrays = self.translation.parameters.arrays.values()
+        return dict.fromkeys(size for array in arrays for size in array.shape)
 
     def _crowded_outputs(self) -> tuple[Array, ...]:
         if not self.backend or not crowding.takes_copies(self.backend.target):
