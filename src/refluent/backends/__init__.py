@@ -12,8 +12,7 @@ import threading
 import torch
 
 from refluent.backends.base import Device, Target
-from refluent.backends.cpu import CpuDevice, CpuTarget
-from refluent.backends.cpu.toolchain import find_toolchain
+from refluent.backends.cpu import CpuDevice, CpuTarget, toolchain
 from refluent.backends.gpu import GpuTarget
 from refluent.compiler.errors import LaunchError, ToolchainError
 
@@ -61,7 +60,7 @@ def compiler_of(target: Target) -> str:
     """Names the compiler that a target uses, for people. Raises `ToolchainError` if it has none."""
     if isinstance(target, GpuTarget):
         return f"{target.compiler.name} {target.compiler.version()} ({target.compiler.path})"
-    return " ".join(find_toolchain().command)
+    return " ".join(toolchain.find_toolchain().command)
 
 
 def _open(device: torch.device) -> Device:
