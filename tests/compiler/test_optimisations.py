@@ -88,6 +88,26 @@ def test_atomics_appear_only_when_the_launch_repeats_an_index():
         assert count(family.gradient().function, "atomic") == atomics
 
 
+def test_several_elements_of_one_axis_can_be_a_threads_own():
+    def interleaved(x, y):
+        i = simt.grid(1)
+        y[2 * i], y[2 * i + 1] = x[3 * i] * x[3 * i + 1], x[3 * i + 2]
+
+    def halves(x, y):
+        i, n = simt.grid(1), x.size // 2
+        if i < n:
+            y[i], y[n + i] = x[i] * x[i + n], x[i]
+
+    def overlapping(x, y):
+        i, n = simt.grid(1), x.size // 2
+        if i <= n:
+            y[i] = x[i] * x[i + n]
+
+    for function, atomics in ((interleaved, 0), (halves, 0), (overlapping, 2)):
+        reverse = compiled(function, 2, 32, 200, 200)[1].gradient().function
+        assert count(reverse, "atomic") == atomics
+
+
 def test_a_linear_update_saves_nothing():
     def accumulate(x, y):
         y[simt.grid(1)] += 2 * x[simt.grid(1)]

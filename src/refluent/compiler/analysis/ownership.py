@@ -8,17 +8,18 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from itertools import combinations
+from itertools import chain, combinations
 
 from refluent.compiler.analysis.flow import nested, producer
 from refluent.compiler.analysis.memory import WRITES, storage
 from refluent.compiler.analysis.ranges import Ranges
+from refluent.compiler.analysis.spans import Span
 from refluent.compiler.analysis.uniformity import variations
 from refluent.compiler.dtypes import I64
 from refluent.compiler.ir import BLOCK, GRID_SIZE, THREAD, Block, Const, Function, Op, Space, Value
 from refluent.compiler.primitives import PRIMITIVES
 
-_MOST_SITES = 64  # `distinct` compares every pair.
+_MOST_SITES = 64  # Accesses to one array that are compared in pairs.
 
 
 class Ownership:
@@ -34,6 +35,7 @@ class Ownership:
         self._sides = _sides_taken(function.body)
         self._coordinates = [x for x in THREAD + BLOCK if function.bounds.get(x) != (0, 0)]
         self._indices: dict[Op, tuple[Hashable, ...]] = {}
+        self._spans: dict[Op, list[Span]] = {}
         self._parts: dict[Op, dict[Hashable, list[Hashable]]] = {}
         self._pinned: dict[Op, set[tuple[Value, int]]] = {}  # As by `if threadIdx.x == 0`.
         ranges = Ranges(function.bounds)
@@ -41,6 +43,7 @@ class Ownership:
             if op.array is not None:
                 indices = [_unguarded(index, self._loops[op]) for index in op.indices]
                 self._indices[op] = tuple(map(self._number, indices))
+                self._spans[op] = [Span(index, ranges, self._variation) for index in indices]
                 self._parts[op] = {}
                 self._pinned[op] = {
                     (x, low)
@@ -68,13 +71,11 @@ class Ownership:
         """Whether no two threads reach the same element through these accesses to one array."""
         if not accesses or accesses[0].array.space is Space.LOCAL:
             return True
-        in_block = accesses[0].array.space is Space.SHARED
-        wanted = {x for x in self._coordinates if x in THREAD or not in_block}
-        wanted -= {x for x, _ in set.intersection(*(self._pinned[op] for op in accesses))}
-        agreed = [
-            len(set(axis)) == 1 for axis in zip(*map(self._indices.get, accesses), strict=True)
-        ]
-        return all(wanted <= self._revealed(op, agreed) for op in accesses)
+        if self._tell_the_thread(accesses):
+            return True
+        return len(accesses) <= _MOST_SITES and all(
+            map(self._tell_the_thread, self._groups(accesses))
+        )
 
     def distinct(self, accesses: Sequence[Op]) -> bool:
         """Whether, in the whole launch, these accesses reach each element at most once."""
@@ -90,9 +91,26 @@ class Ownership:
         return self._indices[a] == self._indices[b]
 
     def never_meet(self, a: Op, b: Op) -> bool:
-        """Whether along some axis each has a constant index of its own."""
-        pairs = zip(self._indices[a], self._indices[b], strict=True)
-        return any(isinstance(x, Const) and isinstance(y, Const) and x != y for x, y in pairs)
+        """Whether along some axis each has indices of its own, in any two threads."""
+        return any(map(Span.misses, self._spans[a], self._spans[b]))
+
+    def _groups(self, accesses: Sequence[Op]) -> list[list[Op]]:
+        """The smallest groups such that no element is reached from two of them."""
+        groups: list[list[Op]] = []
+        for op in accesses:
+            met = [group for group in groups if not all(self.never_meet(op, x) for x in group)]
+            groups = [*(group for group in groups if group not in met), [op, *chain(*met)]]
+        return groups
+
+    def _tell_the_thread(self, accesses: Sequence[Op]) -> bool:
+        """Whether the indices that all of these have in common reveal the thread."""
+        in_block = accesses[0].array.space is Space.SHARED
+        wanted = {x for x in self._coordinates if x in THREAD or not in_block}
+        wanted -= {x for x, _ in set.intersection(*(self._pinned[op] for op in accesses))}
+        agreed = [
+            len(set(axis)) == 1 for axis in zip(*map(self._indices.get, accesses), strict=True)
+        ]
+        return all(wanted <= self._revealed(op, agreed) for op in accesses)
 
     def _apart(self, a: Op, b: Op) -> bool:
         if self.never_meet(a, b):

@@ -1,0 +1,62 @@
+"""The values that one index takes in a whole launch, and whether two indices can be equal.
+
+`2 * i` misses `2 * i + 1` because they interleave. Where `i < n`, `i` misses `n + i` because one
+ends before the other starts.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from refluent.compiler.analysis.flow import producer
+from refluent.compiler.analysis.ranges import Linear, Ranges, combine
+from refluent.compiler.ir import Value
+
+
+class Span:
+    """Made while `ranges` stands at the access.
+
+    A term is fixed if it is the same in all threads at all times. Only sums of such terms can be
+    compared between two accesses, which different threads may make.
+    """
+
+    def __init__(self, index: Value, ranges: Ranges, variation: Mapping[object, int]) -> None:
+        def varying(form: Linear) -> dict[Value, int]:
+            return {x: factor for x, factor in form.items() if x is not None and variation[x]}
+
+        while unchecked := producer(index, "check"):
+            index = unchecked[0]
+        form = ranges.form(index)
+        moving = varying(form)
+        self._step = math.gcd(*moving.values())
+        self._origin = {x: factor for x, factor in form.items() if x not in moving}
+
+        ends = [sorted(factor * end for end in ranges.interval(x)) for x, factor in moving.items()]
+        self._lows = [combine(self._origin, {None: sum(low for low, _ in ends)})]
+        self._highs = [combine(self._origin, {None: sum(high for _, high in ends)})]
+        for term, factor in list(moving.items())[:1]:  # A fact has to cancel every moving term.
+            for fact in ranges.facts(term):
+                times = -factor // fact[term]
+                if not varying(limit := combine(form, fact, times)):
+                    (self._highs if times > 0 else self._lows).append(limit)
+        terms = (x for limit in self._lows + self._highs for x in limit if x is not None)
+        self._intervals = {x: ranges.interval(x) for x in terms}
+
+    def misses(self, other: Span) -> bool:
+        """Whether the two are never equal, whichever threads and iterations compute them."""
+        return self._interleaves(other) or self._precedes(other) or other._precedes(self)
+
+    def _interleaves(self, other: Span) -> bool:
+        difference = combine(self._origin, other._origin, -1)
+        constant = difference.pop(None, 0)
+        step = math.gcd(self._step, other._step, *difference.values())
+        return bool(constant % step if step else constant)
+
+    def _precedes(self, other: Span) -> bool:
+        intervals = self._intervals | other._intervals | {None: (1, 1)}
+        gaps = (combine(low, high, -1) for high in self._highs for low in other._lows)
+        return any(
+            sum(min(factor * end for end in intervals[x]) for x, factor in gap.items()) > 0
+            for gap in gaps
+        )
