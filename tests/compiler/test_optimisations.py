@@ -98,14 +98,27 @@ def test_several_elements_of_one_axis_can_be_a_threads_own():
         if i < n:
             y[i], y[n + i] = x[i] * x[i + n], x[i]
 
+    def divided(x, y):
+        i, n = simt.grid(1), x.size // 2
+        y[i // n * n + i % n] = x[i]
+
     def overlapping(x, y):
         i, n = simt.grid(1), x.size // 2
         if i <= n:
             y[i] = x[i] * x[i + n]
 
-    for function, atomics in ((interleaved, 0), (halves, 0), (overlapping, 2)):
+    for function, atomics in ((interleaved, 0), (halves, 0), (divided, 0), (overlapping, 2)):
         reverse = compiled(function, 2, 32, 200, 200)[1].gradient().function
         assert count(reverse, "atomic") == atomics
+
+
+def test_a_row_and_a_column_cut_from_one_index_are_a_threads_own():
+    def gated(x, y):
+        row, column = simt.grid(1) // y.shape[1], simt.grid(1) % y.shape[1]
+        y[row, column] = x[row, column] * x[row, column + y.shape[1]]
+
+    reverse = compiled(gated, 2, 32, (50, 100), (50, 50))[1].gradient().function
+    assert count(reverse, "atomic") == 0
 
 
 def test_a_linear_update_saves_nothing():

@@ -186,6 +186,9 @@ class Ownership:
         return ()
 
     def _under(self, value: Value, limit: Value, ranges: Ranges) -> bool:
+        divisors = map(self._number, producer(value, "mod")[1:])
+        if self._number(limit) in divisors and ranges.not_negative(limit):
+            return True
         return ranges.at_most(value, limit, 1) or _is_grid_index_under(value, limit)
 
 

@@ -25,9 +25,7 @@ class Span:
         def varying(form: Linear) -> dict[Value, int]:
             return {x: factor for x, factor in form.items() if x is not None and variation[x]}
 
-        while unchecked := producer(index, "check"):
-            index = unchecked[0]
-        form = ranges.form(index)
+        form = _unchecked(ranges.form(index), ranges)
         moving = varying(form)
         self._step = math.gcd(*moving.values())
         self._origin = {x: factor for x, factor in form.items() if x not in moving}
@@ -38,7 +36,7 @@ class Span:
         for term, factor in list(moving.items())[:1]:  # A fact has to cancel every moving term.
             for fact in ranges.facts(term):
                 times = -factor // fact[term]
-                if not varying(limit := combine(form, fact, times)):
+                if not varying(limit := combine(form, _unchecked(fact, ranges), times)):
                     (self._highs if times > 0 else self._lows).append(limit)
         terms = (x for limit in self._lows + self._highs for x in limit if x is not None)
         self._intervals = {x: ranges.interval(x) for x in terms}
@@ -60,3 +58,13 @@ class Span:
             sum(min(factor * end for end in intervals[x]) for x, factor in gap.items()) > 0
             for gap in gaps
         )
+
+
+def _unchecked(form: Linear, ranges: Ranges) -> Linear:
+    """The same sum, with what was checked in place of each check's result."""
+    total: Linear = {}
+    for term, factor in form.items():
+        checked = producer(term, "check") if term is not None else ()
+        part = _unchecked(ranges.form(checked[0]), ranges) if checked else {term: 1}
+        total = combine(total, part, factor)
+    return total
