@@ -30,6 +30,16 @@ def combine(a: Linear, b: Linear, factor: int = 1) -> Linear:
     return {term: coefficient for term, coefficient in total.items() if coefficient}
 
 
+def extremes(form: Linear, intervals: Mapping[Value, Interval]) -> Interval:
+    """The least and greatest that the sum can be. A term with no interval has its type's."""
+    least = greatest = 0
+    for term, coefficient in form.items():
+        low, high = (1, 1) if term is None else intervals.get(term) or term.type.limits
+        least += coefficient * (low if coefficient > 0 else high)
+        greatest += coefficient * (high if coefficient > 0 else low)
+    return least, greatest
+
+
 class Ranges:
     """Told of each operation and branch in program order, it answers questions about that point."""
 
@@ -83,7 +93,8 @@ class Ranges:
             return value.value, value.value
         low, high = self._intervals.get(value) or value.type.limits
         if form := self._forms.get(value):
-            low, high = max(low, self._least(form)), min(high, -self._least(combine({}, form, -1)))
+            least, greatest = extremes(form, self._intervals)
+            low, high = max(low, least), min(high, greatest)
         return low, high
 
     def at_most(self, a: Value, b: Value, gap: int = 0) -> bool:
@@ -103,16 +114,9 @@ class Ranges:
         """The value of a condition that an enclosing branch has tested."""
         return self._truths.get(condition)
 
-    def _least(self, form: Linear) -> int:
-        total = 0
-        for term, coefficient in form.items():
-            low, high = (1, 1) if term is None else self._intervals.get(term) or term.type.limits
-            total += coefficient * (low if coefficient > 0 else high)
-        return total
-
     def _holds(self, claim: Linear, depth: int) -> bool:
         """Proves `claim >= 0` by taking away up to `depth` facts that each cancel a term."""
-        if self._least(claim) >= 0:
+        if extremes(claim, self._intervals)[0] >= 0:
             return True
         return depth > 0 and any(
             self._holds(combine(claim, fact, -1), depth - 1)

@@ -10,7 +10,7 @@ import math
 from collections.abc import Mapping
 
 from refluent.compiler.analysis.flow import producer
-from refluent.compiler.analysis.ranges import Linear, Ranges, combine
+from refluent.compiler.analysis.ranges import Linear, Ranges, combine, extremes
 from refluent.compiler.ir import Value
 
 
@@ -30,9 +30,10 @@ class Span:
         self._step = math.gcd(*moving.values())
         self._origin = {x: factor for x, factor in form.items() if x not in moving}
 
-        ends = [sorted(factor * end for end in ranges.interval(x)) for x, factor in moving.items()]
-        self._lows = [combine(self._origin, {None: sum(low for low, _ in ends)})]
-        self._highs = [combine(self._origin, {None: sum(high for _, high in ends)})]
+        intervals = {x: ranges.interval(x) for x in moving}
+        low, high = extremes(combine(form, self._origin, -1), intervals)
+        self._lows = [combine(self._origin, {None: low})]
+        self._highs = [combine(self._origin, {None: high})]
         for term, factor in list(moving.items())[:1]:  # A fact has to cancel every moving term.
             for fact in ranges.facts(term):
                 times = -factor // fact[term]
@@ -52,12 +53,9 @@ class Span:
         return bool(constant % step if step else constant)
 
     def _precedes(self, other: Span) -> bool:
-        intervals = self._intervals | other._intervals | {None: (1, 1)}
+        intervals = self._intervals | other._intervals
         gaps = (combine(low, high, -1) for high in self._highs for low in other._lows)
-        return any(
-            sum(min(factor * end for end in intervals[x]) for x, factor in gap.items()) > 0
-            for gap in gaps
-        )
+        return any(extremes(gap, intervals)[0] > 0 for gap in gaps)
 
 
 def _unchecked(form: Linear, ranges: Ranges) -> Linear:
