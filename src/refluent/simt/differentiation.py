@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from refluent import _torch_private
+from refluent.backends.cpu import pages
 from refluent.compiler.derivatives import Derived, Family, Kind, Role
 from refluent.compiler.derivatives.tape import TapeLayout, bound_lengths
 from refluent.compiler.errors import DerivativeError
@@ -165,7 +166,7 @@ class Differentiation:
         return self.call.plan.shapes.get(like, constants)
 
     def _blank(self, array: Array, like: Array, unset: bool = False) -> Blank:
-        make = torch.empty if unset else torch.zeros
+        make = torch.empty if unset else pages.zeros
         dtype, device = TORCH_DTYPES[array.dtype], self.call.plan.device
         return partial(make, self.shape_of(array, like), dtype=dtype, device=device)
 
@@ -257,7 +258,7 @@ def conform(source: torch.Tensor, array: Array, copy: bool) -> torch.Tensor:
     if source.layout is not torch.strided:  # As a cotangent from `sparse_grad=True` is.
         source = source.to_dense()
     if copy or source.dtype is not dtype or _torch_private.is_implicit(source):
-        return source.to(dtype, memory_format=torch.contiguous_format, copy=True)
+        return pages.dense_copy(source, dtype)
     if strides is None or (isinstance(strides[-1], Const) and source.stride(-1) != 1):
-        return source.contiguous()
+        return source if source.is_contiguous() else pages.dense_copy(source, dtype)
     return source

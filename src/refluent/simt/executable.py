@@ -11,8 +11,10 @@ import torch
 
 from refluent import _torch_private
 from refluent.backends.base import Device, Launch, Target
+from refluent.backends.cpu.pages import prefer_huge_pages
 from refluent.backends.remembering import remembered
 from refluent.compiler.analysis.flow import uses
+from refluent.compiler.analysis.memory import WRITES
 from refluent.compiler.derivatives.forward import LOCKS
 from refluent.compiler.derivatives.tape import TapeLayout, is_tape
 from refluent.compiler.errors import DerivativeError, LaunchError, Position, describe
@@ -57,6 +59,7 @@ class Executable:
         self.tape_position = next(
             (op.position for op in function.body.walk() if op.array and is_tape(op.array)), None
         )
+        on_host = () if target.is_gpu else _written(function)
         self.wave: tuple[Value, ...] = ()
         if self.tapes.arrays or any_grid:
             function, self.wave = in_waves(function)
@@ -69,6 +72,8 @@ class Executable:
         self._params: list[tuple[Any, bool]] = [
             (x, isinstance(x, Array)) for x in self.lowered.params
         ]
+        # The caller's arrays that may be fresh pages of the host's memory.
+        self.filled = [x for x, is_array in self._params if is_array and x in on_host]
         self._loaded: dict[Device, Launch] = {}
 
     def launch(
@@ -87,6 +92,8 @@ class Executable:
             _alert_not_deterministic(self.name, self.unordered)
         shared_bytes = self.shared_bytes(device, geometry, scalars)
         launch = self.load(device)
+        for array in self.filled:
+            prefer_huge_pages(tensors[array])
         spread_out, tensors = [], dict(tensors)
         for array, copies in self.copies.items():
             total = tensors[copies] = tensors[array]
@@ -163,6 +170,10 @@ def no_memory(array: Array, tensor: torch.Tensor) -> int:
             remedy="Pass a clone of a gradient. Use a sharded parameter in its module's forward.",
         )
     return 0
+
+
+def _written(function: Function) -> set[Array]:
+    return {op.array for op in function.body.walk() if op.name in WRITES}
 
 
 def _size(value: Value, scalars: Mapping[Value, int]) -> int:

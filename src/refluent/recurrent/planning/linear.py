@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from refluent import _torch_private as private
+from refluent.backends.cpu.pages import prefer_huge_pages
 from refluent.recurrent.precision import tf32_products
-from refluent.recurrent.schedules.cpu.pages import prefer_huge_pages
 
 # From about this many elements, a result on the CPU is new memory at every call.
 _FRESH_MEMORY = 1 << 23
@@ -42,9 +42,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, tf32: bool | None) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.tf32 = tf32
-        result = x.new_empty(*x.shape[:-1], weight.shape[0])
-        if x.is_cpu:
-            prefer_huge_pages(result)
+        result = prefer_huge_pages(x.new_empty(*x.shape[:-1], weight.shape[0]))
         with with_tf32(tf32):
             torch.mm(_rows(x), weight.T, out=_rows(result))
         return result

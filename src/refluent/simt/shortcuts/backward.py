@@ -10,6 +10,7 @@ import torch
 
 from refluent import _torch_private
 from refluent.backends.base import Device
+from refluent.backends.cpu.pages import prefer_huge_pages
 from refluent.compiler.derivatives import Derived, Kind
 from refluent.compiler.ir import Array, Value
 from refluent.simt import bridge, readers
@@ -175,4 +176,4 @@ class _Reversal:
         if device.target.is_gpu:
             self.script.do_chore(zeroing(device, array.dtype, size), tensor)
         else:
-            self.script.do(f"{tensor}.zero_()")
+            self.script.do(f"{self.script.call(prefer_huge_pages, tensor)}.zero_()")

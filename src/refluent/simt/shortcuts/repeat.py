@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
+from refluent.backends.cpu import pages
 from refluent.compiler.derivatives import Derived
 from refluent.compiler.derivatives.tape import TapeLayout
 from refluent.compiler.ir import Array, Function, Value
@@ -88,6 +89,9 @@ class Repeat:
             passed[array] = s.let(f"{tensors[array]}.new_empty({s.name(math.prod(shape))})")
             s.do_chore(zeroing(self.device, array.dtype, math.prod(shape)), passed[array])
         passed |= {copies: passed[array] for array, copies in self.executable.copies.items()}
+        for array in self.executable.filled:
+            if self.elements[array] * array.dtype.itemsize >= pages.LEAST_BYTES:
+                s.do(s.call(pages.prefer_huge_pages, passed[array]))
 
         def argument(x: Array | Value) -> str:
             if isinstance(x, Array):

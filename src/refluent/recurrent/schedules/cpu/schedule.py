@@ -12,12 +12,12 @@ from typing import NamedTuple
 import torch
 
 from refluent.backends.cpu import runtime
+from refluent.backends.cpu.pages import prefer_huge_pages
 from refluent.backends.cpu.toolchain import find_toolchain
 from refluent.compiler.errors import ToolchainError
 from refluent.compiler.sizes import ceil_div
 from refluent.recurrent.program import StepProgram, Write
 from refluent.recurrent.schedules.cpu.layout import Layout
-from refluent.recurrent.schedules.cpu.pages import prefer_huge_pages
 from refluent.recurrent.schedules.cpu.source import loop_source, program_source
 
 # Below this many multiply-adds in a run, waking other threads costs more than it saves.
