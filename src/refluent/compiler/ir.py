@@ -20,7 +20,8 @@ A `Function` describes one thread. Its operations are the pure ones of `primitiv
 | `print` | values | | `op.attr` holds the line's pieces: text, or `None` for the next value |
 
 A loop's block takes `(iteration, *carried)` and gives `(go_on, *carried)`. It runs at most `count`
-times, counting from 0, and stops early once `go_on` is false. A `while` has the count `FOREVER`.
+times, counting from 0, and stops early once `go_on` is false. A `while` has the count `FOREVER`,
+unless `passes.whiles` finds its real one.
 
 Indices are never negative and never checked by the access: they come out of a `check`, so that
 the access depends on it.

@@ -22,6 +22,7 @@ from refluent.compiler.passes.launches import for_exactly, ignores_blocks, memor
 from refluent.compiler.passes.loops import widths_to_fix
 from refluent.compiler.passes.pipeline import has_loops
 from refluent.compiler.passes.sums import only_added_to
+from refluent.compiler.passes.whiles import count_whiles
 from refluent.simt import signature
 from refluent.simt.executable import Executable
 from refluent.simt.geometry import ShapeClass
@@ -141,7 +142,7 @@ class Variant:
 
 
 def _optimised(function: Function) -> Function:
-    return remove_dead_code(contract(optimise(function)))
+    return remove_dead_code(contract(optimise(count_whiles(function))))
 
 
 def _with_gradient(kernel: Function, active: Sequence[Array], changed: Collection[Array]) -> Family:

@@ -42,6 +42,8 @@ def vary(program, seed):
         arguments = tuple(replace(x, half=half) if x.name in _INPUTS else x for x in arguments)
     if (apart := Random(f"searches in {seed}")).random() < 0.3:
         _Searches(apart).visit(tree.body[-1])
+    if (apart := Random(f"whiles in {seed}")).random() < 0.3:
+        _Whiles(apart).visit(tree)
     return replace(program, source=ast.unparse(tree) + "\n", arguments=arguments, twins=twins)
 
 
@@ -121,6 +123,27 @@ class _Searches(_Variation):
                 search = ast.For(node.target, node.iter, ast.parse(body).body, [], lineno=0)
                 return [node, search]
         return node
+
+
+class _Whiles(_Variation):
+    """A loop over a range with a constant step is written with `while`."""
+
+    def visit_For(self, node):
+        self.generic_visit(node)
+        given = [ast.unparse(x) for x in getattr(node.iter, "args", ())]
+        start, stop, step = ("0", *given, "1") if len(given) == 1 else (*given, "1", "", "")[:3]
+        is_range = ast.unparse(node.iter).startswith("range(") and re.fullmatch(r"-?\d+", step)
+        if not is_range or self.random.random() < 0.3:
+            return node
+        j, (less, slack) = ast.unparse(node.target), ("<", 1) if int(step) > 0 else (">", -1)
+        test = self.random.choice((f"{j}_at {less} {j}_end", f"{j}_at {less}= {j}_end - {slack}"))
+        head = self.random.choice((f"while {test}:", f"while True:\n if not {test}: break"))
+        lines = f"{j}_at, {j}_end = {start}, {stop}", head, f" {j} = {j}_at", f" {j}_at += {step}"
+        first, loop = ast.parse("\n".join(lines)).body
+        may_skip = any(isinstance(x, ast.Continue) for x in ast.walk(node))
+        place = len(loop.body) - (not may_skip)
+        loop.body[place:place] = node.body
+        return [first, loop]
 
 
 class _Twins(_Variation):
