@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from refluent.compiler.analysis.memory import WRITES
+from refluent.compiler.analysis.memory import written_arrays
 from refluent.compiler.interpreter import interpret
 from refluent.compiler.ir import Array, Function
 from refluent.simt.executable import Scalars, Tensors
@@ -24,7 +24,7 @@ def run_interpreted(
     bits = {x: t.view(torch.uint16) if t.dtype is torch.bfloat16 else t for x, t in host.items()}
     arguments = [bits[x].numpy() if isinstance(x, Array) else scalars[x] for x in kernel.params]
     interpret(kernel, geometry.grid, geometry.block, geometry.shared_bytes, arguments, debug=True)
-    for array in {op.array for op in kernel.body.walk() if op.name in WRITES}:
+    for array in written_arrays(kernel.body):
         if array in tensors and tensors[array].device.type != "cpu":
             tensors[array].data.copy_(host[array])
 

@@ -14,7 +14,7 @@ from refluent.backends.base import Device, Launch, Target
 from refluent.backends.cpu.pages import prefer_huge_pages
 from refluent.backends.remembering import remembered
 from refluent.compiler.analysis.flow import uses
-from refluent.compiler.analysis.memory import WRITES
+from refluent.compiler.analysis.memory import written_arrays
 from refluent.compiler.derivatives.forward import LOCKS
 from refluent.compiler.derivatives.tape import TapeLayout, is_tape
 from refluent.compiler.errors import DerivativeError, LaunchError, Position, describe
@@ -59,7 +59,7 @@ class Executable:
         self.tape_position = next(
             (op.position for op in function.body.walk() if op.array and is_tape(op.array)), None
         )
-        on_host = () if target.is_gpu else _written(function)
+        on_host = () if target.is_gpu else written_arrays(function.body)
         self.wave: tuple[Value, ...] = ()
         if self.tapes.arrays or any_grid:
             function, self.wave = in_waves(function)
@@ -170,10 +170,6 @@ def no_memory(array: Array, tensor: torch.Tensor) -> int:
             remedy="Pass a clone of a gradient. Use a sharded parameter in its module's forward.",
         )
     return 0
-
-
-def _written(function: Function) -> set[Array]:
-    return {op.array for op in function.body.walk() if op.name in WRITES}
 
 
 def _size(value: Value, scalars: Mapping[Value, int]) -> int:

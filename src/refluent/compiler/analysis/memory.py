@@ -29,9 +29,13 @@ def storage(array: Array) -> Hashable:
     return "dynamic" if array.is_dynamic and array.shadow_of is None else array
 
 
+def written_arrays(block: Block) -> set[Array]:
+    return {op.array for op in block.walk() if op.name in WRITES}
+
+
 def written(block: Block) -> set[Hashable]:
     """The storage that `block` may change."""
-    return {storage(op.array) for op in block.walk() if op.name in WRITES}
+    return set(map(storage, written_arrays(block)))
 
 
 def plain_sums(function: Function) -> set[Op]:

@@ -15,7 +15,7 @@ from enum import Enum, auto
 from functools import cached_property
 
 from refluent.compiler.analysis.flow import uses
-from refluent.compiler.analysis.memory import WRITES
+from refluent.compiler.analysis.memory import WRITES, written_arrays
 from refluent.compiler.analysis.races import racing_reads
 from refluent.compiler.analysis.sites import Coverage
 from refluent.compiler.derivatives.activity import Activity
@@ -70,7 +70,7 @@ class Derived:
 
     @cached_property
     def written(self) -> frozenset[Array]:
-        return frozenset(op.array for op in self.function.body.walk() if op.name in WRITES)
+        return frozenset(written_arrays(self.function.body))
 
     @cached_property
     def scalars(self) -> list[Value]:

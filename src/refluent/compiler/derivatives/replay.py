@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from refluent.compiler.analysis.flow import defined_in, nested, uses
-from refluent.compiler.analysis.memory import WRITES, load_timing, storage, written
+from refluent.compiler.analysis.memory import WRITES, load_timing, storage, written, written_arrays
 from refluent.compiler.derivatives.journal import Keeping
 from refluent.compiler.derivatives.tape import mark, tape
 from refluent.compiler.ir import COLLECTIVES, TRUE, Array, Block, Function, Op, Space, Value
@@ -32,7 +32,7 @@ class Memory:
         self.function = function
         while sites := self._unkept():  # Marking simplifies, which can change what is needed.
             self.function = mark(self.function, sites)
-        changing = {op.array for op in self.function.body.walk() if op.name in WRITES}
+        changing = written_arrays(self.function.body)
         self.copies = {
             x: replace(x, strides=None)
             for x in function.params
