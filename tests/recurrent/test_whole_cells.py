@@ -478,3 +478,11 @@ def test_steps_replayed_as_graphs(name, gpu):
         found = [values_and_gradients(f(xs, state), (xs, state, parameters)) for f in (layer, twin)]
         assert_all_close(*found, 1e-8)
     assert any(x._graphs for x in replaying._workspaces.values())
+
+
+@pytest.mark.parametrize("name", ["mamba", "lru_complex", "spiking_lif"])
+def test_a_warm_call_of_a_resident_cell_is_one_node(name, tiled_for_warps):
+    cell, *given = real_cell(name)
+    layer = rf.Recurrence(cell, schedule="resident")
+    nodes = [tensors(layer(*given))[0].grad_fn for _ in range(3)]
+    assert nodes[-1].name() == "_NodeBackward"

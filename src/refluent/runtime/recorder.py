@@ -109,7 +109,7 @@ class Recorder(private.UnobtrusiveMode):
     ) -> Any:
         kwargs = kwargs or {}
         self.is_random |= torch.Tag.nondeterministic_seeded in op.tags
-        if op.is_view or not self.record:
+        if op.is_view or op is torch.ops.aten.promote_types.default or not self.record:
             return op(*args, **kwargs)
         step = Step(op, self.described(args), {k: self.described(x) for k, x in kwargs.items()})
         written = self.described(private.written_arguments(op, args, kwargs))

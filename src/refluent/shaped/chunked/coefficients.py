@@ -23,10 +23,17 @@ class ChunkOptions(NamedTuple):
     Attributes:
         half: Whether products may round their factors to 16 bits.
         logarithm: Whether the decay is given as its logarithm.
-        together: So many steps in a row, a power of two, all take their feedback from the state
-            before the first of them. Only that one decays.
+        rank: So many steps in a row are the updates of one of the user's. Only the first of them
+            decays, and only the last is read.
+        fed: So many of those, from the first, have feedback, all from the state before the first.
     """
 
     half: bool = False
     logarithm: bool = False
-    together: int = 1
+    rank: int = 1
+    fed: int = 0
+
+    @property
+    def together(self) -> int:
+        """So many steps in a row, a power of two, must take their feedback from one state."""
+        return self.rank if self.fed > 1 else 1

@@ -23,7 +23,10 @@ TINY = tl.constexpr(2.0**-60)
 
 
 class KernelForm(NamedTuple):
-    """What is compiled in. A chunk has `2 ** levels` steps, and `2 ** skipped` go together."""
+    """What is compiled in. A chunk has `2 ** levels` steps, and `2 ** skipped` go together.
+
+    States and their cotangents are stored at the ends of each `span` of chunks.
+    """
 
     keys: Any
     values: Any
@@ -32,6 +35,7 @@ class KernelForm(NamedTuple):
     logarithm: Any
     feedback: Any
     skipped: Any
+    span: Any
     precision: Any  # "half", or one of Triton's for float32.
 
 
@@ -85,6 +89,12 @@ def _get(own, number, rows, columns, height: tl.constexpr, width: tl.constexpr):
 def _put(own, number, rows, columns, height: tl.constexpr, width: tl.constexpr, tile):
     addresses, inside = _tile(own, number, rows, columns, height, width)
     tl.store(addresses, tile, inside)
+
+
+@triton.jit
+def _span(head, chunk, chunks, F: tl.constexpr):
+    """The number of the stored state that serves a chunk."""
+    return head * tl.cdiv(chunks, F.span) + chunk // F.span
 
 
 @triton.jit
@@ -303,7 +313,7 @@ def across_chunks(
     F: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr, SAVES: tl.constexpr,
     STAGES: tl.constexpr,
 ):  # fmt: skip
-    """For some columns of one head. It `SAVES` each chunk's first state, and each step's u.
+    """For some columns of one head. It `SAVES` each span's first state, and each step's u.
 
     The state is held transposed, so that each product's result is the next one's left factor.
     """
@@ -318,8 +328,8 @@ def across_chunks(
             (Query, Key, Feedback), Scales, Decayed, place, number, times, keys, F
         )
         u = tl.trans(_load(Value, place, times, columns, F.values))
-        if SAVES:
-            _put(States, number, columns, keys, F.values, F.keys, state)
+        if SAVES and (F.span == 1 or chunk % F.span == 0):
+            _put(States, _span(head, chunk, chunks, F), columns, keys, F.values, F.keys, state)
         if F.feedback:
             inverse = _get(Inverses, number, n, n, size, size)
             u = _dot(u + before * _dot(state, tl.trans(b), F), tl.trans(inverse), F)
@@ -346,7 +356,7 @@ def back_across_chunks(
     DFinal, DInitial, DStates, Spoilt, steps, heads,
     F: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """Stores p, and the cotangent of each chunk's last state, transposed."""
+    """Stores p, and the cotangent of each span's last state, transposed."""
     size: tl.constexpr = 1 << F.levels
     head, columns = _head_and_columns(F, BLOCK)
     place, keys, n = (steps, heads, head), tl.arange(0, KEYS), tl.arange(0, size)
@@ -360,7 +370,8 @@ def back_across_chunks(
             (Query, Key, Feedback), Scales, Decayed, place, number, times, keys, F
         )
         dy = tl.trans(_load(DOutput, place, times, columns, F.values))
-        _put(DStates, number, columns, keys, F.values, F.keys, z)
+        if F.span == 1 or ((chunk + 1) % F.span == 0) | (done == 0):
+            _put(DStates, _span(head, chunk, chunks, F), columns, keys, F.values, F.keys, z)
         p = _dot(dy, _get(Reads, number, n, n, size, size), F) + until * _dot(z, tl.trans(a), F)
         z = whole * z + _dot(since * dy, q, F)
         if F.feedback:
@@ -371,10 +382,30 @@ def back_across_chunks(
     tl.store(Spoilt + tl.program_id(0), tl.sum(z * 0) != 0)
 
 
+@triton.jit
+def _carried(
+    state, Key, Value, Scales, place, number, keys, columns, REVERSED: tl.constexpr, F: tl.constexpr
+):
+    """A state carried from its span's end to a chunk, for a scalar decay and no feedback."""
+    size: tl.constexpr = 1 << F.levels
+    chunks, n = tl.cdiv(place[0], size), tl.arange(0, size)
+    own = number % chunks
+    first = own - own % F.span
+    last = tl.minimum(first + F.span, chunks) - 1
+    for done in range(last - own if REVERSED else own - first):
+        chunk = last - done if REVERSED else first + done
+        scales = Scales + (number - own + chunk).to(tl.int64) * (3 * size)
+        u = _load(Value, place, chunk * size + n, columns, F.values)
+        u *= tl.load(scales + n + (0 if REVERSED else 2 * size))[:, None]
+        added = _dot(tl.trans(u), _load(Key, place, chunk * size + n, keys, F.keys), F)
+        state = (tl.load(scales + size - 1) * state + added).to(state.dtype)
+    return state
+
+
 @triton.jit(do_not_specialize=["steps", "heads"])
 def back_within_chunks(
     Query, Key, Feedback, Decay, Update, DOutput, DValue, DQuery, DKey, DFeedback, DDecay,
-    States, DStates, Strong, steps, heads,
+    States, DStates, Scales, Strong, steps, heads,
     F: tl.constexpr, BLOCK: tl.constexpr, COLUMNS: tl.constexpr, BY_HALVES: tl.constexpr,
 ):  # fmt: skip
     """The gradients along some keys of one chunk. A scalar decay's is stored in parts.
@@ -398,8 +429,12 @@ def back_within_chunks(
         columns = first + tl.arange(0, COLUMNS)
         dy = _load(DOutput, place, times, columns, F.values)
         u = _load(Update, place, times, columns, F.values)
-        state = _get(States, number, columns, keys, F.values, F.keys)
-        z = _get(DStates, number, columns, keys, F.values, F.keys)
+        stored = _span(place[2], number % chunks, chunks, F)
+        state = _get(States, stored, columns, keys, F.values, F.keys)
+        z = _get(DStates, stored, columns, keys, F.values, F.keys)
+        if F.span > 1:
+            state = _carried(state, Key, Update, Scales, place, number, keys, columns, False, F)
+            z = _carried(z, Query, DOutput, Scales, place, number, keys, columns, True, F)
         dreads += _dot(dy, tl.trans(u), F)
         dq += _dot(dy, state, F)
         da += _dot(u, z, F)

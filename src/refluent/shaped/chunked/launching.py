@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,9 +15,11 @@ from refluent import _torch_private as private
 from refluent import runtime
 from refluent.backends import device_for
 from refluent.compiler.sizes import ceil_div
-from refluent.runtime.record import leaves
+from refluent.runtime.record import leaves, map_leaves
 from refluent.shaped.chunked import kernels, repairs
 from refluent.shaped.chunked.coefficients import ChunkOptions, Coefficients
+
+_SPAN, _COLUMNS = 4, 32
 
 
 class Tiles(NamedTuple):
@@ -57,7 +61,9 @@ def _tiles_for(
     chunk = 32 if needs(32) <= shared // 4 else 16
     stages = max(1, min(3, shared // (3 * needs(chunk))))
     fields = keys, values, chunk.bit_length() - 1, decay, options.logarithm, feedback
-    form = kernels.KernelForm(*fields, options.together.bit_length() - 1, precision)
+    # With so few inputs, a state for every chunk would be most of the memory.
+    span = _SPAN if decay < 2 and not feedback else 1
+    form = kernels.KernelForm(*fields, options.together.bit_length() - 1, span, precision)
     block = min(all_keys, 64 if precision == "half" else 32)
     stored = torch.bfloat16 if precision == "half" else torch.float32
     columns = min(_padded(values), 32)
@@ -82,21 +88,39 @@ def _adjacent(x: Any) -> Any:
 
 
 def _launch(kernel: Any, programs: int, *arguments: Any, num_warps: int = 4) -> None:
-    compiled: dict[Any, Any] = {}
-
-    def launch(*arguments: Any) -> None:
-        """A replay has the same dtypes, strides and numbers, so Triton need not look."""
-        tensors = [x for x in leaves(arguments) if isinstance(x, Tensor)]
-        with torch.cuda.device(tensors[0].device if tensors[0].is_cuda else -1):
-            if known := compiled.get(alignment := tuple([x.data_ptr() % 16 for x in tensors])):
-                known[programs, 1, 1](*arguments, *constants)
-            else:
-                options = {"num_warps": num_warps, "num_stages": 1}
-                compiled[alignment] = kernel[programs,](*arguments, *constants, **options)
-
+    """A replay has the same dtypes, strides and numbers, so it passes Triton bare addresses."""
     first = next(k for k, x in enumerate(arguments) if isinstance(x, kernels.KernelForm))
-    constants = arguments[first:]
-    runtime.call(launch, *arguments[:first])
+    given, constants = arguments[:first], arguments[first:]
+    tensors = [x for x in leaves(given) if isinstance(x, Tensor)]
+    device = tensors[0].device.index if tensors[0].is_cuda else -1
+    compile_and_run = functools.partial(kernel[programs,], num_warps=num_warps, num_stages=1)
+    dtypes = [getattr(x, "dtype", None) for x in leaves(given)]
+    unused, compiled = [given], []
+
+    def launch(aligned: list[int], *addresses: Any) -> None:
+        """The code relies on the addresses that were `aligned` to 16 bytes when it was chosen."""
+        if device >= 0 and torch.cuda.current_device() != device:
+            with torch.cuda.device(device):
+                launch(aligned, *addresses)
+        elif unused:
+            compiled.append(compile_and_run(*unused.pop(), *constants))
+        elif not functools.reduce(operator.or_, aligned, 0) % 16:
+            compiled[0][programs, 1, 1](*addresses, *constants)
+        else:
+            kinds = iter(dtypes)
+            typed = map_leaves(lambda x: _typed(x, next(kinds)), addresses)
+            compile_and_run(*typed, *constants)
+
+    runtime.call(
+        launch,
+        [runtime.address(x) for x in tensors if not x.data_ptr() % 16],
+        *map_leaves(lambda x: runtime.address(x) if isinstance(x, Tensor) else x, given),
+    )
+
+
+def _typed(leaf: Any, dtype: torch.dtype | None) -> Any:
+    """An address as all that Triton asks of a tensor."""
+    return leaf if dtype is None else SimpleNamespace(data_ptr=lambda: leaf, dtype=dtype)
 
 
 def _sequences(*tensors: Any) -> list[Any]:
@@ -116,7 +140,8 @@ def forward(given: Coefficients, state: Tensor, options: ChunkOptions, saves: bo
     inverses = empty(count, size, size) if has_feedback else reads
     scales = empty(count, keys if tiles.per_key else 3 * size, dtype=torch.float32)
     decayed = empty(count, 2 + has_feedback, size, keys) if tiles.per_key else reads
-    states = empty(count, values, keys) if saves else reads
+    spans = rows * heads * ceil_div(steps, size * tiles.form.span)
+    states = empty(spans, values, keys) if saves else reads
     output, final = torch.empty_like(given.value, dtype=tiles.stored), torch.empty_like(state)
     update = torch.empty_like(output) if saves and has_feedback else given.value
     spoilt = empty(rows * heads * ceil_div(values, tiles.columns), dtype=torch.bool)
@@ -171,12 +196,13 @@ def backward(
         query, key, feedback, dys, dvalue, *own, dfinal, dinitial, dstates, also_spoilt,
         *sizes, *blocks, tiles.stages,
     )  # fmt: skip
+    columns = min(_padded(state.size(3)), tiles.keys, _COLUMNS if tiles.form.span > 1 else 64)
     for by_halves in (False, True)[: 1 + tiles.per_key]:
         block = min(tiles.keys, 32) if by_halves else tiles.keys
         _launch(
-            kernels.back_within_chunks, len(states) * ceil_div(keys, block),
+            kernels.back_within_chunks, len(own[0]) * ceil_div(keys, block),
             query, key, feedback, decay, us, dys, dvalue, dquery, dkey, dfeedback, ddecay,
-            states, dstates, strong, *sizes, block, min(_padded(state.size(3)), tiles.keys),
+            states, dstates, own[2], strong, *sizes, block, columns,
             by_halves, num_warps=4 if tiles.per_key else 2,
         )  # fmt: skip
     _launch(

@@ -164,8 +164,8 @@ class Chunked:
     def _plan_coefficients(self, form: MatrixForm) -> None:
         """Several updates in a step become as many steps, of which only the first decays."""
         updates = sorted(form.updates, key=lambda x: x.feedback is None)
-        together = sum(x.feedback is not None for x in updates) > 1
-        self._rank = rank = 1 << (len(updates) - 1).bit_length() if together else len(updates)
+        fed = sum(x.feedback is not None for x in updates)
+        self._rank = rank = 1 << (len(updates) - 1).bit_length() if fed > 1 else len(updates)
         heads, columns = form.heads, form.size[1]
         vectors = [x.vector for x in form.queries] + [y for x in updates for y in x if y]
         half = form.dtype == torch.float32 and all(is_half(x, math.prod(heads)) for x in vectors)
@@ -174,7 +174,7 @@ class Chunked:
             call = base.operands[0]
             if is_logarithm := call.attr.name == "exp" and call.operands[0].dtype == base.dtype:
                 decay = graph.reindex(call.operands[0], decay.shape, graph.indices_of(decay))
-        self._options = ChunkOptions(half, is_logarithm, rank if together else 1)
+        self._options = ChunkOptions(half, is_logarithm, rank, fed)
 
         def steps(
             nodes: Sequence[Shaped | None], filler: float = 0, exact: bool = False

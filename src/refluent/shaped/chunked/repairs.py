@@ -60,7 +60,7 @@ def repair_forward(
     F: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr, SAVES: tl.constexpr,
 ):  # fmt: skip
     """`given` are the key, the value, the feedback and the decay."""
-    size: tl.constexpr = 1 << F.levels
+    size: tl.constexpr = F.span << F.levels
     head, columns = _head_and_columns(F, BLOCK)
     if tl.load(Spoilt + tl.program_id(0)):
         place, keys = (steps, heads, head), tl.arange(0, KEYS)
@@ -89,8 +89,8 @@ def repair_backward(
     Spoilt, AlsoSpoilt, steps, heads,
     F: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
-    """Each state is made again from its chunk's. A scalar decay's gradient has `PARTS`."""
-    size: tl.constexpr = 1 << F.levels
+    """Each state is made again from its span's first. A scalar decay's gradient has `PARTS`."""
+    size: tl.constexpr = F.span << F.levels
     blocks: tl.constexpr = (F.values + BLOCK - 1) // BLOCK
     head, keys, is_spoilt = tl.program_id(0), tl.arange(0, KEYS), False
     place = (steps, heads, head)
