@@ -13,7 +13,7 @@ def summing(request, device, monkeypatch):
     if device.type != "cpu":
         pytest.skip("a GPU always has them")
 
-    def lower(function, target):
+    def lower(function, target, prefetching):
         return pipeline.lower(pipeline.arrange_accesses(function, GPU), target)
 
     monkeypatch.setattr(executable, "lower", lower)

@@ -257,5 +257,5 @@ def test_threads_that_do_not_exist_get_no_tape(shape, device, monkeypatch):
     decay.forall(shape)(x, steps, y)
     monkeypatch.setattr(torch, "empty", lambda *a, **k: sizes.append(x := empty(*a, **k)) or x)
     (gradient,) = torch.autograd.grad(y.sum(), x)
-    assert max(tape.numel() for tape in sizes) == steps * x.numel()
+    assert {tape.shape[-1] for tape in sizes if tape.ndim == 4} == {x.numel()}
     torch.testing.assert_close(gradient, 1 / (1 + x) ** 2, rtol=1e-4, atol=0)

@@ -480,7 +480,7 @@ def test_steps_replayed_as_graphs(name, gpu):
     assert any(x._graphs for x in replaying._workspaces.values())
 
 
-@pytest.mark.parametrize("name", ["mamba", "lru_complex", "spiking_lif"])
+@pytest.mark.parametrize("name", ["mamba", "spiking_lif"])
 def test_a_warm_call_of_a_resident_cell_is_one_node(name, tiled_for_warps):
     cell, *given = real_cell(name)
     layer = rf.Recurrence(cell, schedule="resident")

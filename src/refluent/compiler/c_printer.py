@@ -288,6 +288,8 @@ class _Printer:
                 self.define(op.result, self.primitive(op))
             case "load" | "store" | "atomic":
                 self.access(op)
+            case "prefetch":
+                self.write(f"rf_prefetch((const void*)&{self.element(op)});")
             case "check":
                 self.check(op)
             case "if":

@@ -24,6 +24,7 @@ from refluent.compiler.errors import GENERATED, Position, describe
 
 WARP = 32
 MOST_THREADS = 1024  # In a block.
+TAPE = "<tape>"  # The name of every tape, which no array of a user's can have.
 
 
 class Hint(StrEnum):
@@ -31,6 +32,7 @@ class Hint(StrEnum):
 
     SYSTEM = "system"  # Of a fence that the host and other devices also observe.
     MOVING = "moving"  # Of a load and a store that copy an element, which need not have been set.
+    CLEARING = "clearing"  # Of a store in a loop that zeroes its whole array.
     STREAMING = "streaming"  # Of a short loop that only loads and computes: loads can run ahead.
     NOT_VERSIONED = "not versioned"  # Of a loop that runs too little to be worth a leaner copy.
     BY_ALL = "by all"  # Of an `if` with a barrier, whose first side even inactive threads run.

@@ -111,7 +111,7 @@ def _print(op: Op, takes: Types, gives: Types) -> bool:
 
 
 _OF_PRIMITIVE = (None, Hint.NO_WRAP, Hint.NORMAL)
-_OF_ACCESS = (None, Hint.MOVING, Vectorised)
+_OF_ACCESS = (None, Hint.MOVING, Hint.CLEARING, Vectorised)
 _OF_LOOP = (None, Lengths, Residents, Hint.STREAMING, Hint.NOT_VERSIONED)
 # A barrier with a set of arrays is there for those alone, and goes when their last write does.
 _OF_BARRIER = (None, frozenset)
@@ -148,6 +148,8 @@ OPERATIONS: dict[str, Operation] = {
     "print": Operation(_print, Effect.OBSERVED, (tuple,)),
     # In derivatives: (value, position) -> the value, which goes on the tape in the attribute.
     "keep": Operation(_value_and_integer, attributes=(Array,)),
+    # (indices): a hint that the element will be loaded.
+    "prefetch": Operation(partial(_access, 0, 0), Effect.READS | Effect.OBSERVED),
     # After `passes.versioning`: the primitive's result, or NaN for rare operands.
     "speculative_div": Operation(_signature(F32, F32, gives=F32)),
     "speculative_sqrt": Operation(_signature(F32, gives=F32)),

@@ -16,7 +16,6 @@ from typing import NamedTuple
 from refluent.compiler.capabilities import Capabilities
 from refluent.compiler.derivatives.tape import TapeLayout, is_tape
 from refluent.compiler.ir import Array, Function, Value
-from refluent.compiler.passes.atomic_sums import only_added_to, privatise, sum_within_warps
 from refluent.compiler.passes.block_reduction import reduce_within_blocks
 from refluent.compiler.passes.contract import contract
 from refluent.compiler.passes.converge import converge
@@ -26,10 +25,13 @@ from refluent.compiler.passes.flatten import Lowered, flatten
 from refluent.compiler.passes.launches import in_waves, with_shared_size
 from refluent.compiler.passes.narrow import narrow
 from refluent.compiler.passes.optimise import has_loops, optimise, tidy
+from refluent.compiler.passes.prefetch import prefetch_loads
+from refluent.compiler.passes.privatise import only_added_to, privatise
 from refluent.compiler.passes.staging import stage_loads
 from refluent.compiler.passes.swizzle import swizzle_blocks
 from refluent.compiler.passes.vectorise import vectorise_accesses
 from refluent.compiler.passes.versioning import version_loops
+from refluent.compiler.passes.warp_sums import sum_within_warps
 from refluent.compiler.passes.whiles import count_whiles
 
 
@@ -60,21 +62,22 @@ def for_launch(
     return ForLaunch(function, tapes, wave, shared_size, copies)
 
 
-def lower(function: Function, target: Capabilities) -> Lowered:
-    """`backends.base` lists what the result promises."""
+def lower(function: Function, target: Capabilities, prefetching: bool = False) -> Lowered:
+    """`backends.base` lists what the result promises. Generated kernels plan their own loads."""
     function = arrange_accesses(function, target)
     function = _then(tidy, partial(converge, whole_block=not target.warps), function)
     function = tidy(narrow(function))
     if has_loops(function):
         function = version_loops(function, target)
+        function = prefetch_loads(function) if prefetching else function
     return flatten(function)
 
 
 def arrange_accesses(function: Function, target: Capabilities) -> Function:
     """Has threads share their sums and loads, and makes each thread's own accesses wide."""
     if target.warps:
-        summed = align_within_warps(sum_within_warps(reduce_within_blocks(function)))
-        function = function if summed is function else optimise(summed)
+        summed = sum_within_warps(align_within_warps(reduce_within_blocks(function)))
+        function = function if summed is function else optimise(converge(summed))
         function = _then(optimise, stage_loads, function)
     function = _then(optimise, partial(vectorise_accesses, target=target), function)
     return swizzle_blocks(function) if target.warps else function

@@ -27,13 +27,14 @@ class BoundLaunch:
         """From the values of `plan.numbers` alone."""
         return cls(plan, {place: x for (place, _), x in zip(plan.numbers, numbers, strict=True)})
 
-    def run(self, tensors: Tensors) -> None:
+    def run(self, tensors: Tensors, repeatably: bool = False) -> None:
         plan = self.plan
         if plan.translation.debug and plan.backend:
             runtime.decline()
             run_interpreted(plan.variant.as_written, plan.geometry, self.scalars, tensors)
         else:
-            self.launch(plan.variant.function, self.scalars, tensors)
+            code = plan.variant.repeatable if repeatably else plan.variant.function
+            self.launch(code, self.scalars, tensors)
 
     def executable(self, code: Function | Derived) -> Executable | None:
         """`None` if there is nothing to run: no thread, or no memory."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
 import torch
@@ -11,9 +11,9 @@ import torch
 from refluent import _torch_private, runtime
 from refluent.compiler.derivatives import Derived, Family, Kind, Role
 from refluent.compiler.derivatives.race_check import Checked
-from refluent.compiler.derivatives.tape import TapeLayout, bound_lengths
+from refluent.compiler.derivatives.tape import TapeLayout
 from refluent.compiler.errors import DerivativeError
-from refluent.compiler.ir import Array, Const
+from refluent.compiler.ir import Array, Const, Value
 from refluent.runtime import pages
 from refluent.simt import auxiliary
 from refluent.simt.auxiliary import AuxiliaryLaunch
@@ -21,6 +21,7 @@ from refluent.simt.call import BoundLaunch
 from refluent.simt.clearances import is_capturing
 from refluent.simt.executable import Scalars, Tensors, allocate_tapes, bytes_per_thread
 from refluent.simt.signature import TORCH_DTYPES
+from refluent.simt.taping import launch_bounds, long_loops
 from refluent.simt.verdicts import raise_race, run_screened, spoiling
 
 Blank = Callable[[], torch.Tensor]
@@ -38,11 +39,12 @@ class Differentiation:
     If the family is a refusal, the kernel still runs, and asking for a derivative raises it.
     """
 
-    __slots__ = ("_family", "active", "call")
+    __slots__ = ("_family", "_slots", "active", "call")
 
     def __init__(self, call: BoundLaunch, active: tuple[Array, ...]) -> None:
         self.call = call
         self.active = active
+        self._slots: Scalars = {}  # Of the latest gradient's checkpoints.
         self._family = call.plan.variant.family(active)
 
     def require_sound(self) -> Family:
@@ -97,7 +99,7 @@ class Differentiation:
             if family.races.fixed and not is_cleared and not family.journal.sites:
                 self._expect_clearance(notes[verdict])
         else:
-            self.call.run(tensors)
+            self.call.run(tensors, repeatably=True)
             if family.races and (self.may_race or not runtime.is_recording()):
                 # Checkpointing and vmap need the same notes from every launch.
                 notes[verdict] = self._blank(verdict, verdict)()
@@ -113,7 +115,7 @@ class Differentiation:
         runtime.decline()
         plan.clearances[family].expect(tuple(self._deciding_numbers().values()), verdict)
         later = family.recorder(cleared=True)
-        executable = self.call.executable(later.function if later else plan.variant.function)
+        executable = self.call.executable(later.function if later else plan.variant.repeatable)
         if executable and plan.backend and plan.backend.target.capabilities.own_memory:
             executable.load(plan.backend)
 
@@ -132,7 +134,7 @@ class Differentiation:
             derived, arrays = self.family.tangent(order), self.call.plan.outputs
             untouched = directions[0] if order == 1 else {}
         else:
-            derived, arrays = self.family.gradient(order, inner), self.active
+            derived, arrays = self.gradient(order, inner), self.active
             untouched = cotangents if order == 0 else {}
         verdict = self._unread_verdict(notes)
         tensors = self._run(derived, inputs, notes, cotangents or {}, directions)
@@ -149,6 +151,27 @@ class Differentiation:
             else:
                 results[array] = self._blank(array, array)()
         return results
+
+    def gradient(self, order: int, inner: int) -> Derived:
+        """With checkpoints in the loops that are long in this launch."""
+        plain = self.family.gradient(order, inner)
+        if not plain.tapes:
+            return plain
+        known, key = self._remembered(plain, tuple({x.shape[0]: 0 for x in plain.tapes}))
+        if key not in known:
+            known[key] = long_loops(self.call, self.family, plain)
+        self._slots = known[key].slots
+        return self.family.gradient(order, inner, tuple(known[key].checkpointing.items()))
+
+    def _remembered(self, subject: object, lengths: tuple[Value, ...]) -> tuple[dict, Hashable]:
+        """A table, and a key in it for the launches whose loops have these same lengths."""
+        deciding, scalars = self.family.counting(lengths).scalars, self.call.scalars
+        for number in deciding:
+            runtime.fix(number, scalars.get(number))
+        known, plan = self.call.plan.variant.tape_lengths, self.call.plan
+        if len(known) >= _MOST_REMEMBERED:
+            known.clear()
+        return known, (subject, plan.geometry, plan.device, *map(scalars.get, deciding))
 
     def _unread_verdict(self, notes: Tensors) -> torch.Tensor | None:
         """Raises if the launch raced. Gives its verdict if that is left for a GPU to act on.
@@ -259,35 +282,29 @@ class Differentiation:
 
     def _tape_lengths(self, layout: TapeLayout, inputs: Tensors, notes: Tensors) -> Scalars:
         """Bounded from the launch's sizes if that is good enough, else counted on the device."""
-        counting = self.family.counting(tuple(layout.lengths))
-        remembered = self.call.plan.variant.tape_lengths
-        scalars = self.call.scalars
-        for number in counting.scalars:
-            runtime.fix(number, scalars.get(number))
-        key = (layout, self.call.plan.geometry, *(scalars.get(x) for x in counting.scalars))
-        if key not in remembered:
-            if len(remembered) >= _MOST_REMEMBERED:
-                remembered.clear()
-            remembered[key] = self.bounded_lengths(layout)
-        lengths = remembered[key]
-        if lengths is None:
+        slots = {x: self._slots[x] for x in layout.lengths if x in self._slots}
+        if not (unknown := tuple(x for x in layout.lengths if x not in slots)):
+            return slots
+        known, key = self._remembered(layout, unknown)
+        if key not in known:
+            known[key] = self.bounded_lengths(layout, slots)
+        if (lengths := known[key]) is None:
+            counting = self.family.counting(unknown)
             (counts,) = counting.outputs
             self._require_waiting()
             found = self._run(counting, inputs, notes, {}, ())[counts].tolist()
-            lengths = dict(zip(layout.lengths, found, strict=True))
+            lengths = dict(zip(unknown, found, strict=True))
             if counting.function.arrays() == [counts]:  # It read no data.
-                remembered[key] = lengths
-        return lengths
+                known[key] = lengths
+        return lengths | slots
 
-    def bounded_lengths(self, layout: TapeLayout) -> Scalars | None:
+    def bounded_lengths(self, layout: TapeLayout, slots: Scalars) -> Scalars | None:
         """Lengths for the tapes that follow from sizes and integers alone, and waste little."""
-        numbers = self.call.scalars.items()
-        known = {x: (int(n), int(n)) for x, n in numbers if x.type.is_integer}
-        bounds = bound_lengths(self.family.kernel, known | self.call.plan.geometry.bounds())
-        lengths = {x: bounds[x][1] for x in layout.lengths}
-        exact = all(bounds[x][0] == bounds[x][1] for x in layout.lengths)
-        small = bytes_per_thread(layout, lengths) <= _MOST_BYTES_UNCOUNTED
-        return lengths if exact or small else None
+        bounds = launch_bounds(self.call, self.family)
+        lengths = {x: bounds[x][1] for x in layout.lengths if x not in slots}
+        exact = all(bounds[x][0] == length for x, length in lengths.items())
+        size = bytes_per_thread(layout, lengths | dict.fromkeys(slots, 0))
+        return lengths if exact or size <= _MOST_BYTES_UNCOUNTED else None
 
     def zeroed_shapes(self, recorder: Checked) -> dict[Array, Sequence[int]]:
         """The arrays that a recorder needs besides the journal. All start at zero."""
@@ -300,7 +317,7 @@ class Differentiation:
         plan, layout, before = self.call.plan, self.family.journal.layout, {}
         for _, number in plan.numbers if layout.lengths else ():
             runtime.fix(number, self.call.scalars[number])
-        lengths = self.bounded_lengths(layout) if layout.arrays else {}
+        lengths = self.bounded_lengths(layout, {}) if layout.arrays else {}
         if lengths is None:
             self._require_waiting()
             before = {array: tensors[array].clone() for _, array in plan.written}

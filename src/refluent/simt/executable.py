@@ -63,7 +63,7 @@ class Executable:
         function, self.tapes, self.wave, self.shared_size, self.copies = for_launch(
             function, sums=sums, any_grid=any_grid, compact=compact
         )
-        self.lowered = memoised(lower, function, target.capabilities)
+        self.lowered = memoised(lower, function, can, can.warps)
         self._params: list[tuple[Any, bool]] = [
             (x, isinstance(x, Array)) for x in self.lowered.params
         ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from refluent.backends.base import Target
-from refluent.compiler.passes.atomic_sums import MOST_COPIES
+from refluent.compiler.passes.privatise import MOST_COPIES
 from refluent.compiler.sizes import round_up
 from refluent.simt.geometry import Geometry
 

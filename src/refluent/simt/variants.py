@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from refluent.backends.base import Device, Target
 from refluent.backends.memoisation import memoised
@@ -14,10 +15,11 @@ from refluent.compiler.dtypes import I64
 from refluent.compiler.errors import DerivativeError, Position
 from refluent.compiler.ir import MOST_THREADS, Array, Block, Function, Space, Value
 from refluent.compiler.operations import WRITES
-from refluent.compiler.passes.atomic_sums import only_added_to
+from refluent.compiler.passes.initialise import with_zeroed_memory
 from refluent.compiler.passes.launches import for_exactly, ignores_blocks, memory_order
 from refluent.compiler.passes.loops import widths_to_fix
 from refluent.compiler.passes.optimise import has_loops
+from refluent.compiler.passes.privatise import only_added_to
 from refluent.compiler.pipeline import prepare
 from refluent.simt import signature
 from refluent.simt.auxiliary import AuxiliaryLaunch
@@ -79,7 +81,7 @@ class Variant:
             bounds[count] = 0, blocks * (size or MOST_THREADS)
         self.as_written = replace(function, bounds=bounds)
         self._families: dict[tuple[Array, ...], Family | DerivativeError] = {}
-        self.tape_lengths: dict[Hashable, dict[Value, int] | None] = {}  # By launch.
+        self.tape_lengths: dict[Hashable, Any] = {}  # By launch.
         self.seen_without_race: set[Family] = set()
         self.spoilers: dict[tuple[Derived, Device], AuxiliaryLaunch] = {}
         self._executables: dict[Hashable, Executable] = {}
@@ -87,6 +89,11 @@ class Variant:
     @cached_property
     def function(self) -> Function:
         return memoised(prepare, self.as_written)
+
+    @cached_property
+    def repeatable(self) -> Function:
+        """What a launch runs if a derivative will run it again."""
+        return with_zeroed_memory(self.function)
 
     def family(self, active: tuple[Array, ...]) -> Family | DerivativeError:
         """The derivatives in these arrays, or the refusal to raise once one is needed."""
@@ -108,7 +115,7 @@ class Variant:
     ) -> Executable:
         """`contended` outputs matter to the kernel itself, and not to its derivatives."""
         contended = () if isinstance(code, Derived) else contended
-        compact = compact and isinstance(code, Derived) and code.has_tapes
+        compact = compact and isinstance(code, Derived) and bool(code.tapes)
         key = (code, target, any_grid, contended, compact)
         if key not in self._executables:
             function, sums = code, []
@@ -120,6 +127,8 @@ class Variant:
                     if role.kind is Kind.COTANGENT and role.of not in self.translation.writes
                 ]
             assert isinstance(function, Function)
+            if code not in (self.function, self.repeatable):
+                function = with_zeroed_memory(function)
             made = Executable(
                 function, target, sums=sums, contended=contended, any_grid=any_grid, compact=compact
             )

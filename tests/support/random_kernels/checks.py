@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from support.kernels import FEW_CHECKPOINTS
 from support.random_kernels.duals import Conditioning, Dual, dual
 from support.random_kernels.reference import run_as_python
 from support.random_kernels.variations import INPUTS
@@ -17,7 +18,7 @@ from refluent.compiler import pipeline
 from refluent.compiler.capabilities import GPU
 from refluent.compiler.errors import DerivativeError, RaceError
 from refluent.compiler.passes import staging
-from refluent.simt import differentiation, executable, privatisation
+from refluent.simt import differentiation, executable, privatisation, taping
 
 _OF_VALUES = ("interpreter", "values")
 _OF_DERIVATIVES = ("forward mode", "reverse mode")
@@ -62,6 +63,7 @@ def check(program, device, seed, only=None):
 
     With an odd seed, the CPU also gets the rewrites that are meant for GPUs. With two seeds
     in three, even short loops are cut into tiles. With four in five, even two blocks add to copies.
+    With two in three, every loop keeps checkpoints, and has too few slots for them all.
     `only` names the one stage to run after the interpreter's.
     """
     as_gpu = seed % 2 and torch.device(device).type == "cpu"
@@ -79,6 +81,7 @@ def check(program, device, seed, only=None):
         mock.patch("torch.empty_like", _rubbish(torch.empty_like)),
         mock.patch("torch.Tensor.new_empty", _rubbish(torch.Tensor.new_empty)),
         mock.patch.multiple(staging, **_SMALL_TILES) if seed % 3 else nullcontext(),
+        mock.patch.multiple(taping, **FEW_CHECKPOINTS) if seed // 2 % 3 else nullcontext(),
     ):
         stages = (
             *_OF_VALUES,
@@ -94,7 +97,7 @@ def _rubbish(empty):
     return lambda *arguments, **options: empty(*arguments, **options).fill_(99)
 
 
-def _lower_with_gpu_sums(function, target):
+def _lower_with_gpu_sums(function, target, prefetching):
     return pipeline.lower(pipeline.arrange_accesses(function, GPU), target)
 
 
@@ -208,6 +211,11 @@ class _Trial:
         self.program.launch.of(kernel)(*self.program.passed(tensors))
         return self.collected(tensors, tensors.get("keys"))
 
+    def run_for_gradients(self, inputs):
+        """Such a launch reads zeros from memory that no thread has set."""
+        leaves = {name: inputs[name].clone().requires_grad_() for name in self.active}
+        return {name: x.detach() for name, x in self.run(self.kernel, inputs | leaves).items()}
+
     def gradients(self, inputs, create_graph=False):
         """Also gives the leaves that they are the gradients of."""
         leaves = {name: inputs[name].clone().requires_grad_() for name in self.active}
@@ -254,7 +262,7 @@ class _Trial:
             except DerivativeError as error:
                 assert "data race" in str(error), error
                 return "agreed, race refused"
-            differences = self.differences(lambda inputs: self.run(self.kernel, inputs))
+            differences = self.differences(self.run_for_gradients)
             actual, _ = _dot(gradients, self.direction)
             expected, size = _dot(self.cotangents, differences)
             torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5 * (1 + size))

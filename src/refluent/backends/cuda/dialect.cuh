@@ -118,3 +118,7 @@ RF_INLINE void rf_warp_barrier() { __syncwarp(); }
 RF_INLINE i64 rf_ballot(bool condition) { return __ballot_sync(~0u, condition); }
 RF_INLINE u32 rf_shuffle_word(u32 word, i32 thread) { return __shfl_sync(~0u, word, thread); }
 RF_INLINE i64 rf_block_count(bool condition) { return __syncthreads_count(condition); }
+
+RF_INLINE void rf_prefetch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}

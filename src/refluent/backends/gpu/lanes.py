@@ -7,6 +7,8 @@ interpreter can run it at either width.
 
 from __future__ import annotations
 
+import math
+
 from refluent.compiler.dtypes import I32, I64
 from refluent.compiler.ir import BLOCK_SIZE, WARP, Const, Function, Op, Value
 from refluent.compiler.passes.rewrite import Rewriter, Values
@@ -17,11 +19,11 @@ def map_to_hardware(kernel: Function, lanes: int) -> Function:
     """A kernel that does with warps of `lanes` what `kernel` does with warps of 32."""
     if not any(op.name in ("shuffle", "ballot") for op in kernel.body.walk()):
         return kernel
-    return _Mapping(lanes).run(kernel)
+    return _Mapping(kernel, lanes).run(kernel)
 
 
 class _Mapping(Rewriter):
-    def __init__(self, lanes: int) -> None:
+    def __init__(self, kernel: Function, lanes: int) -> None:
         super().__init__()
         self.lanes = lanes
         thread = self.thread_in_block().cast(I32)
@@ -29,6 +31,8 @@ class _Mapping(Rewriter):
         self.first_thread = thread - self.lane
         remaining = self.product(BLOCK_SIZE).cast(I32) - self.first_thread
         self.lanes_present = (remaining < WARP).select(remaining, WARP)
+        if math.prod(kernel.fixed_block() or [1]) % WARP == 0:
+            self.lanes_present = self.term(Const(I32, WARP))
 
     def rewrite(self, op: Op) -> Values:
         if op.name == "shuffle":

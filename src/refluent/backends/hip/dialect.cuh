@@ -43,3 +43,6 @@ RF_INLINE i64 rf_block_count(bool condition) {
   __syncthreads();
   return count;
 }
+
+// Most AMD chips have no such instruction.
+RF_INLINE void rf_prefetch(const void*) {}

@@ -23,6 +23,7 @@ from refluent.compiler.analysis.sites import Coverage
 from refluent.compiler.derivatives.activity import Activity
 from refluent.compiler.derivatives.argmin import rematerialise_argmin
 from refluent.compiler.derivatives.atomics import localise_atomics
+from refluent.compiler.derivatives.checkpoints import Checkpointing
 from refluent.compiler.derivatives.forward import forward
 from refluent.compiler.derivatives.journal import Journal
 from refluent.compiler.derivatives.overwriting import elide_zero_fill, scatter_to_gather
@@ -37,10 +38,14 @@ from refluent.compiler.derivatives.refusals import (
 from refluent.compiler.derivatives.reverse import reverse
 from refluent.compiler.derivatives.rules import SELECTING, coupled_slopes
 from refluent.compiler.derivatives.tape import count_lengths, is_tape, label_loops
+from refluent.compiler.derivatives.tiles import merge_copies
 from refluent.compiler.ir import Array, Function, Space, Value
 from refluent.compiler.operations import READS, WRITES
 from refluent.compiler.passes.converge import converge
 from refluent.compiler.passes.optimise import optimise, tidy
+
+# The loops that keep checkpoints, each by the `Lengths.run` of its label.
+Long = tuple[tuple[Value, Checkpointing], ...]
 
 
 class Kind(Enum):
@@ -82,8 +87,8 @@ class Derived:
         return frozenset(written_arrays(self.function.body))
 
     @cached_property
-    def has_tapes(self) -> bool:
-        return any(map(is_tape, self.function.arrays()))
+    def tapes(self) -> list[Array]:
+        return list(filter(is_tape, self.function.arrays()))
 
     @cached_property
     def scalars(self) -> list[Value]:
@@ -119,7 +124,7 @@ class Family:
         self.kernel = kernel
         self._recorders: dict[bool, Checked | None] = {}
         self._inputs = {x: Role(Kind.INPUT, x) for x in kernel.params if isinstance(x, Array)}
-        self._members: dict[tuple[int | None, int], Derived] = {}
+        self._members: dict[tuple[int | None, int, Long], Derived] = {}
         self._countings: dict[tuple[Value, ...], Derived] = {}
 
     @cached_property
@@ -178,12 +183,12 @@ class Family:
         """`Dᵏf(x)[v₁, ..., vₖ]`, for each written array."""
         return self._member(None, order)
 
-    def gradient(self, order: int = 0, inner: int = 0) -> Derived:
+    def gradient(self, order: int = 0, inner: int = 0, long: Long = ()) -> Derived:
         """The gradient of `c · Dᵏf(x)[v₁, ..., vₖ]`, for each active array.
 
         It is taken after the first `inner` of those derivatives, and before the others.
         """
-        return self._member(inner if inner and self._slopes else 0, order)
+        return self._member(inner if inner and self._slopes else 0, order, long)
 
     @cached_property
     def _slopes(self) -> list[Value]:
@@ -197,20 +202,20 @@ class Family:
             self._countings.setdefault(lengths, _finished(function, roles, {counts: counts}))
         return self._countings[lengths]
 
-    def _member(self, inner: int | None, order: int) -> Derived:
+    def _member(self, inner: int | None, order: int, long: Long = ()) -> Derived:
         """A tangent if `inner` is None, and otherwise a gradient."""
-        if (inner, order) not in self._members:
+        if (inner, order, long) not in self._members:
             if order + (inner is not None) > 1 and self._slopes:
                 self._refuse_unsound_slopes(bool(inner))
             if order > (inner or 0):
-                more = self._along_one_more(self._member(inner, order - 1), order - 1)
+                more = self._along_one_more(self._member(inner, order - 1, long), order - 1)
                 member = _finished(more.function, more.roles, more.outputs)
             elif inner is not None:
-                member = self._reverse(inner)
+                member = self._reverse(inner, long)
             else:
                 member = Derived(self.journal.reader, self._inputs, {x: x for x in self.outputs})
-            self._members.setdefault((inner, order), member)
-        return self._members[inner, order]
+            self._members.setdefault((inner, order, long), member)
+        return self._members[inner, order, long]
 
     def _refuse_unsound_slopes(self, reversing_tangents: bool) -> None:
         """Higher derivatives also pass through what only the rules read."""
@@ -221,13 +226,13 @@ class Family:
         if reversing_tangents:
             refuse_selecting(kernel, activity)
 
-    def _reverse(self, inner: int) -> Derived:
+    def _reverse(self, inner: int, long: Long) -> Derived:
         base = self._member(None, 0)
         for direction in range(inner):  # Not optimised, since tapes go by the kernel's own loops.
             base = self._along_one_more(base, direction)
         seeded = list(base.outputs.values())
         scatters = {} if inner else self.races.scatters
-        made = reverse(base.function, self.active, seeded, scatters)
+        made = reverse(base.function, self.active, seeded, scatters, dict(long))
         roles = {x.verdict: Role(Kind.NOTE, x.verdict) for x in scatters.values()}
         roles |= {x.claims: Role(Kind.ZEROS, of) for of, x in scatters.items()}
         made = replace(
@@ -240,6 +245,7 @@ class Family:
             roles[new] = Role(kind, base.roles[of].of)
         outputs = {x: made.shadows[x] for x in self.active if x in made.shadows}
         scattering = _finished(made.function, roles, outputs)
+        scattering = replace(scattering, function=merge_copies(scattering.function, made.tiles))
         sums = [shadow for x, shadow in outputs.items() if x not in self.outputs]
         function, gathered = scatter_to_gather(scattering.function, sums)
         function, filled = elide_zero_fill(function, [x for x in sums if x not in gathered])

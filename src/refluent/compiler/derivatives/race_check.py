@@ -30,7 +30,7 @@ from refluent.compiler.analysis.ownership import Ownership
 from refluent.compiler.analysis.races import Races, atomic_kind, common_accesses
 from refluent.compiler.derivatives.activity import Activity
 from refluent.compiler.derivatives.rules import as_stored
-from refluent.compiler.derivatives.shadows import Scatter, fill_with_zeros
+from refluent.compiler.derivatives.shadows import Scatter
 from refluent.compiler.dtypes import F64, I32, I64, U64, DType
 from refluent.compiler.errors import DerivativeError, Position, describe
 from refluent.compiler.ir import (
@@ -46,6 +46,7 @@ from refluent.compiler.ir import (
     Value,
 )
 from refluent.compiler.operations import ATOMICS, BLOCK_COLLECTIVES, WRITES
+from refluent.compiler.passes.initialise import fill_with_zeros
 from refluent.compiler.passes.optimise import tidy
 from refluent.compiler.passes.promote import promote, variable
 from refluent.compiler.passes.rewrite import Rewriter, Values

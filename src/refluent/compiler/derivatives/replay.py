@@ -1,22 +1,27 @@
 """How the reverse pass gets the values that the kernel saw.
 
-It first runs the kernel again, on copies, and keeps on tapes whatever it loaded from memory that
-later changes. After that any stretch of the kernel can be computed afresh with no effect on
-memory, as often as the sweep likes. Dead code elimination removes all of this that is not needed.
+It first runs the kernel again, on copies. That run keeps on tapes what its outermost loops carry,
+and whatever it loaded from memory that later changes. After it any stretch of the kernel can be
+computed afresh with no effect on memory, as often as the sweep likes. Dead code elimination removes
+all of this that is not needed.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
-from refluent.compiler.analysis.flow import defined_in, nested, uses
+from refluent.compiler.analysis.flow import nested, uses
 from refluent.compiler.analysis.memory import load_timing, storage, written, written_arrays
+from refluent.compiler.derivatives.checkpoints import Checkpointing, LoopTape
 from refluent.compiler.derivatives.journal import Keeping
-from refluent.compiler.derivatives.tape import mark, tape
-from refluent.compiler.ir import TRUE, Array, Block, Function, Op, Space, Value
-from refluent.compiler.operations import BLOCK_COLLECTIVES, COLLECTIVES, WRITES
+from refluent.compiler.derivatives.tape import mark
+from refluent.compiler.derivatives.tiles import find_tiles
+from refluent.compiler.ir import Array, Function, Op, Space, Value
+from refluent.compiler.operations import COLLECTIVES, WRITES
+from refluent.compiler.passes.promote import variable
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
 
 
@@ -26,11 +31,11 @@ class Memory:
     - What the kernel never writes, or has not written yet, is loaded from the input.
     - What it never writes again is loaded from the first run's copy.
     - A shared tile that a loop fills anew in each iteration is filled again.
-    - Anything else is kept on a tape, as are the results of shuffles and votes.
+    - Anything else is kept on a tape, as are the results of shuffles.
     """
 
-    def __init__(self, function: Function) -> None:
-        self.function = function
+    def __init__(self, function: Function, checkpointing: Mapping[Value, Checkpointing]) -> None:
+        self.function, self.checkpointing = function, checkpointing
         while sites := self._unkept():  # Marking simplifies, which can change what is needed.
             self.function = mark(self.function, sites)
         changing = written_arrays(self.function.body)
@@ -50,7 +55,7 @@ class Memory:
             for op in early
             if op.array.space is Space.GLOBAL or storage(op.array) not in changing
         }
-        self.tiles = dict(_tiles(function.body))
+        self.tiles = dict(find_tiles(function))
         ops = list(function.body.walk())
         direct = Counter(uses(function.body)) - Counter(
             x.operands[0] for x in ops if x.name == "keep"
@@ -60,65 +65,44 @@ class Memory:
     def needs_tape(self, op: Op) -> bool:
         if op.name == "load":
             return not (op in self.early or op in self.late or op.array in self.tiles)
-        return op.name in COLLECTIVES and bool(op.results)
+        return op.name == "shuffle"
 
     def source(self, op: Op) -> Array:
         return op.array if op in self.early else self.copies.get(op.array, op.array)
 
+    def tiles_of(self, loop: Op) -> list[Array]:
+        return [array for array, tile in self.tiles.items() if tile.home is loop]
 
-def _tiles(body: Block) -> Iterator[tuple[Array, Op]]:
-    """Shared arrays that one loop alone uses, storing the same elements in each iteration first."""
-    accesses: dict[Array, list[tuple[Op, tuple[Op, ...]]]] = {}
-    for op, loops in nested(body):
-        if op.array is not None and op.array.space is Space.SHARED and not op.array.is_dynamic:
-            accesses.setdefault(op.array, []).append((op, loops))
-    for array, found in accesses.items():
-        names, home = [op.name for op, _ in found], found[0][1]
-        stores = found[: names.count("store")]
-        if not home or not stores or names[len(stores) :].count("load") != len(found) - len(stores):
-            continue
-        (block,) = home[-1].blocks
-        places = {op.indices for op, _ in stores}
-        if (
-            all(loops == home for _, loops in stores)
-            and all(loops[: len(home)] == home for _, loops in found)
-            and places <= _always_stored(block, array)
-            and defined_in(block).isdisjoint(index for place in places for index in place)
-            and _stores_come_first(block, array)
-        ):
-            yield array, home[-1]
-
-
-def _always_stored(block: Block, array: Array) -> set[tuple[Value, ...]]:
-    places = set()
-    for op in block.ops:
-        if op.name == "store" and op.array is array:
-            places.add(op.indices)
-        elif op.name == "if":
-            places |= _always_stored(op.blocks[0], array) & _always_stored(op.blocks[1], array)
-    return places
-
-
-def _stores_come_first(block: Block, array: Array) -> bool:
-    """Whether a barrier that every thread passes lies between the stores and the loads."""
-    kinds = []
-    for op in block.ops:
-        inner = [op, *(x for side in op.blocks for x in side.walk())]
-        kinds += ["barrier"] * (op.name == "barrier") + [x.name for x in inner if x.array is array]
-    last_store = len(kinds) - kinds[::-1].index("store")
-    return "load" in kinds and "barrier" in kinds[last_store : kinds.index("load")]
+    def new_tape(self, loop: Op) -> LoopTape:
+        shares = {array: self.tiles[array].leftovers for array in self.tiles_of(loop)}
+        return LoopTape(loop, self.checkpointing.get(loop.attr.run), shares)
 
 
 class FirstRun(Keeping):
-    """The kernel, writing only to copies and tapes."""
+    """The kernel, writing only to copies and tapes.
+
+    For each outermost loop, `outcomes` has its tape, and variables for its trips and its results.
+    """
 
     def __init__(self, memory: Memory) -> None:
         super().__init__()
         self.memory = memory
-        arrays = (memory.source(op) for op in memory.function.body.walk() if op.name in WRITES)
+        ops = list(nested(memory.function.body))
+        arrays = (memory.source(op) for op, _ in ops if op.name in WRITES)
         self.ordered = frozenset(x for x in arrays if x.space is not Space.LOCAL)
+        self.outcomes = {
+            op: (memory.new_tape(op), [variable(x.type) for x in op.operands])
+            for op, around in ops
+            if op.name == "loop" and not around
+        }
 
     def rewrite(self, op: Op) -> Values:
+        if op in self.outcomes:
+            (count, *initial), (tape, variables) = self.all_new(op.operands), self.outcomes[op]
+            results = tape.record(self, count, initial, partial(self.inline, op.blocks[0]))
+            for array, value in zip(variables, results, strict=True):
+                self.store(array, (), value)
+            return results[1:]
         if op.array is not None:
             return self.like(op, self.all_new(op.operands), self.memory.source(op))
         if op.name in COLLECTIVES and op.name != "shuffle":
@@ -129,20 +113,25 @@ class FirstRun(Keeping):
 class Recomputation(Rewriter):
     """Computes the kernel's values again, from inputs and tapes."""
 
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, first_run: FirstRun) -> None:
         super().__init__()
-        self.memory = memory
-        self.tiles: dict[Array, Array] = {}  # Each recomputation of a loop fills its own.
+        self.memory, self.outcomes = first_run.memory, first_run.outcomes
+        self.tiles: dict[Array, Array] = {}  # Each run of a loop fills copies of its own.
+        self.originals: dict[Array, Array] = {}  # Of all such copies.
         self.filling: set[Array] = set()
-        self.taped: dict[Op, tuple[Value, list[Array]]] = {}  # Iterations run, and carried values.
+        self.taped: dict[Op, tuple[Value, LoopTape]] = {}  # Iterations run, and their states.
 
-    def recompute(self, block: Block, *arguments: Value, loop: Op | None = None) -> None:
-        """`block`, which may be the body of `loop`."""
-        fresh = {array for array, home in self.memory.tiles.items() if home is loop}
-        self.tiles |= {array: replace(array) for array in self.memory.tiles if array in fresh}
-        self.filling |= fresh
-        self.inline(block, *arguments)
-        self.filling -= fresh
+    def copy_tiles(self, loop: Op) -> None:
+        for array in self.memory.tiles_of(loop):
+            self.tiles[array] = replace(array)
+            self.originals[self.tiles[array]] = array
+
+    def iterate(self, loop: Op, *arguments: Value) -> Values:
+        own = set(self.memory.tiles_of(loop))
+        self.filling |= own
+        results = self.inline(loop.blocks[0], *arguments)
+        self.filling -= own
+        return results
 
     def rewrite(self, op: Op) -> Values:
         if op.name == "loop":
@@ -153,27 +142,23 @@ class Recomputation(Rewriter):
             return self.like(op, self.all_new(op.operands), self.tiles[op.array])
         if op.name == "load" and not self.memory.needs_tape(op):
             return self.like(op, self.all_new(op.operands), self.memory.source(op))
-        if op.name in BLOCK_COLLECTIVES and self.filling:
-            self.emit("barrier", attr=frozenset(self.tiles[x] for x in self.filling))
-        if op.array is not None or op.name in COLLECTIVES:
+        if op.array is not None or op.name == "shuffle":
             return [zero(result.type) for result in op.results]  # Only a `keep` uses these.
+        if op.name in COLLECTIVES:
+            op = replace(op, attr=frozenset(self.tiles[x] for x in self.filling))
         return super().rewrite(op)
 
     def taping_loop(self, op: Op) -> Values:
         """Keeps what the loop carries into each iteration, in case this run of it is swept."""
-        (body,) = op.blocks
         count, *initial = self.all_new(op.operands)
-        tapes = [tape(value.type, op.attr.run) for value in initial]
-
-        def step(iteration: Value, _: Value, *carried: Value) -> Values:
-            for array, value in zip(tapes, carried, strict=True):
-                self.store(array, (iteration,), value)
-            self.recompute(body, iteration, *carried, loop=op)
-            go_on, *after = self.all_new(body.results)
-            return go_on, self.apply("add", iteration, 1), *after
-
-        trips, *results = self.loop(count, (zero(count.type), *initial), step)
+        if op in self.outcomes:
+            tape, variables = self.outcomes[op]
+            trips, *results = (self.load(array, ()) for array in variables)
+        else:
+            tape = self.memory.new_tape(op)
+            self.copy_tiles(op)
+            trips, *results = tape.record(self, count, initial, partial(self.iterate, op))
         # The clamp changes nothing, but shows later passes how small the number is.
         trips = self.term(trips).apply("min", count).apply("max", 0).value
-        self.taped[op] = count if body.results[0] == TRUE else trips, tapes
+        self.taped[op] = trips if tape.stops_early else count, tape
         return results

@@ -9,19 +9,20 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from refluent.compiler.analysis.uniformity import IN_WARP, variations
 from refluent.compiler.derivatives.activity import Activity
+from refluent.compiler.derivatives.checkpoints import Checkpointing, Cotangents
 from refluent.compiler.derivatives.replay import FirstRun, Memory, Recomputation
 from refluent.compiler.derivatives.rules import active_operands, times_partial, total
 from refluent.compiler.derivatives.shadows import Scatter, Shadows
 from refluent.compiler.derivatives.shuffles import unshuffle
-from refluent.compiler.ir import TRUE, Array, Block, Function, Op, Space, Value
+from refluent.compiler.ir import Array, Block, Function, Op, Space, Value
 from refluent.compiler.operations import BLOCK_COLLECTIVES, COLLECTIVES, WRITES
+from refluent.compiler.passes.promote import promote
 from refluent.compiler.passes.rewrite import Values, zero
 from refluent.compiler.primitives import PRIMITIVES
-
-Cotangents = dict[Value, Value]
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Reversed:
     shadows: dict[Array, Array]  # Cotangents going in, and coming out.
     copies: dict[Array, Array]  # Of written arrays, as they were before the launch.
     winners: dict[Array, Array]  # Of arrays with selecting atomics, as they were after it.
+    tiles: dict[Array, Array]  # For `tiles.merge_copies`.
 
 
 def reverse(
@@ -39,32 +41,36 @@ def reverse(
     inputs: Collection[Array],
     outputs: Collection[Array],
     scatters: Mapping[Array, Scatter],
+    checkpointing: Mapping[Value, Checkpointing],
 ) -> Reversed:
     """`function` must be converged and repeatable, with its loops labelled.
 
     The caller adds the arrays of the `scatters` to the parameters.
     """
-    memory = Memory(function)
+    memory = Memory(function, checkpointing)
     activity = Activity(memory.function, inputs, outputs)
     shadows = Shadows(memory.function, activity, inputs, outputs, scatters)
-    b = _Sweep(memory, activity, shadows)
+    first_run = FirstRun(memory)
+    b = _Sweep(first_run, activity, shadows)
     shadows.clear(b)
-    b.block.ops += FirstRun(memory).run(memory.function).body.ops
+    b.block.ops += first_run.run(memory.function).body.ops
+    b.inline(memory.function.body)
     b.sweep(memory.function.body, {})
 
     def parameters(arrays: dict[Array, Array]) -> dict[Array, Array]:
         return {x: new for x, new in arrays.items() if x.space is Space.GLOBAL}
 
-    added = [parameters(arrays) for arrays in (shadows.arrays, memory.copies, shadows.winners)]
+    added = parameters(shadows.arrays), parameters(memory.copies), parameters(shadows.winners)
     params = (*function.params, *(new for arrays in added for new in arrays.values()))
-    return Reversed(replace(function, params=params, body=b.block), *added)
+    return Reversed(promote(replace(function, params=params, body=b.block)), *added, b.originals)
 
 
 class _Sweep(Recomputation):
     """Cotangents are keyed by the kernel's values, and a missing one is zero."""
 
-    def __init__(self, memory: Memory, activity: Activity, shadows: Shadows) -> None:
-        super().__init__(memory)
+    def __init__(self, first_run: FirstRun, activity: Activity, shadows: Shadows) -> None:
+        super().__init__(first_run)
+        memory = self.memory
         self.activity = activity
         self.shadows = shadows
         shuffles = any(op.name == "shuffle" for op in memory.function.body.walk())
@@ -80,11 +86,8 @@ class _Sweep(Recomputation):
             self.add(cotangents, value, amount)
         return cotangents
 
-    def sweep(
-        self, block: Block, cotangents: Cotangents, *arguments: Value, loop: Op | None = None
-    ) -> Cotangents:
-        """From the cotangents of a block's results to those of the values that it was given."""
-        self.recompute(block, *arguments, loop=loop)
+    def sweep(self, block: Block, cotangents: Cotangents) -> Cotangents:
+        """From the cotangents of a recomputed block's results to those of what it was given."""
         for op in reversed(block.ops):
             self.position = op.position
             given = [cotangents.pop(result, None) for result in op.results]
@@ -128,6 +131,7 @@ class _Sweep(Recomputation):
         condition, sides, found = self.new(op.operands[0]), (Block(), Block()), []
         for side, block in zip(sides, op.blocks, strict=True):
             with self.inside(side):
+                self.inline(block)
                 found.append(self.sweep(block, self.seeded(block.results, given)))
         outer = list({**found[0], **found[1]})
         for side, amounts in zip(sides, found, strict=True):
@@ -139,26 +143,23 @@ class _Sweep(Recomputation):
 
     def sweep_loop(self, op: Op, given: list[Value | None], cotangents: Cotangents) -> None:
         (body,) = op.blocks
-        trips, tapes = self.taped[op]
+        trips, tape = self.taped[op]
         carried = body.params[1:]
         active = [
             k for k, x in enumerate(carried) if x in self.activity or op.results[k] in self.activity
         ]
-        step, flowing = Value(trips.type), [Value(carried[k].type) for k in active]
-        with self.inside(Block()) as block:
-            iteration = (self.term(trips) - 1 - step).value
-            entering = [self.load(array, (iteration,)) for array in tapes]
-            seeds = self.seeded([body.results[1 + k] for k in active], flowing)
-            found = self.sweep(body, seeds, iteration, *entering, loop=op)
-            earlier = [found.pop(carried[k], zero(carried[k].type)) for k in active]
-            # What is left belongs to values from before the loop, and is summed over iterations.
-            sums = [Value(value.type) for value in found]
-            added = [self.apply("add", *pair) for pair in zip(sums, found.values(), strict=True)]
-        block.params, block.results = (step, *flowing, *sums), (TRUE, *earlier, *added)
-        initial = [given[k] or zero(carried[k].type) for k in active]
-        initial += [cotangents.pop(value, zero(value.type)) for value in found]
-        self.position = op.position
-        results = self.emit("loop", (trips, *initial), [x.type for x in initial], blocks=(block,))
-        targets = (*(op.operands[1 + k] for k in active), *found)
-        for value, amount in zip(targets, results, strict=True):
+
+        def back(iteration: Value, entering: Values, flowing: Values) -> tuple[Values, Cotangents]:
+            self.iterate(op, iteration, *entering)
+            found = self.sweep(body, self.seeded([body.results[1 + k] for k in active], flowing))
+            return [found.pop(carried[k], zero(carried[k].type)) for k in active], found
+
+        self.copy_tiles(op)
+        if own := frozenset(self.tiles[x] for x in self.memory.tiles_of(op)):
+            self.emit("barrier", attr=own)
+        last = [given[k] or zero(carried[k].type) for k in active]
+        step = partial(self.iterate, op)
+        first, sums = tape.go_back(self, trips, self.tiles, step, back, last, cotangents)
+        starts = (op.operands[1 + k] for k in active)
+        for value, amount in (*zip(starts, first, strict=True), *sums.items()):
             self.add(cotangents, value, amount)

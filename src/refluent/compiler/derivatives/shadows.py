@@ -11,8 +11,9 @@ from refluent.compiler.builder import Builder
 from refluent.compiler.derivatives.activity import Activity
 from refluent.compiler.derivatives.rules import SELECTING, as_stored, companion
 from refluent.compiler.dtypes import I64
-from refluent.compiler.ir import BLOCK_SIZE, SHARED_BYTES, Array, Const, Function, Op, Space, Value
+from refluent.compiler.ir import Array, Const, Function, Op, Space, Value
 from refluent.compiler.operations import WRITES
+from refluent.compiler.passes.initialise import fill_with_zeros
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
 
 
@@ -134,21 +135,3 @@ class Shadows:
         offered = as_stored(b, op.array, b.new(op.operands[-1]))
         won = b.apply("eq", offered, b.load(self.winners[op.array], indices))
         return b.branch(won, take, lambda: (nothing,))[0]
-
-
-def fill_with_zeros(b: Builder, array: Array) -> None:
-    """A local array, or a shared one with the whole block's help. No barrier follows."""
-    start, stop, step = b.term(Const(I64, 0)), b.product(array.shape), b.term(Const(I64, 1))
-    if array.is_dynamic:
-        stop = b.term(SHARED_BYTES) // array.original.dtype.itemsize
-    if array.space is Space.SHARED:
-        start, step = b.thread_in_block(), b.product(BLOCK_SIZE)
-
-    def write(iteration: Value) -> None:
-        flat, indices = b.term(iteration) * step + start, []
-        for size in array.shape[:0:-1]:
-            indices.append((flat % size).value)
-            flat = flat // size
-        b.store(array, [flat.value, *indices[::-1]][: array.ndim], zero(array.dtype))
-
-    b.repeat(((stop - start + step - 1) // step).value, write)

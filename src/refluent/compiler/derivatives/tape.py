@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from itertools import accumulate
 
 from refluent.compiler.analysis.intervals import Interval
 from refluent.compiler.analysis.ranges import Ranges
@@ -18,6 +19,7 @@ from refluent.compiler.errors import DerivativeError
 from refluent.compiler.ir import (
     BLOCK_SIZE,
     GRID_SIZE,
+    TAPE,
     THREAD,
     Array,
     Const,
@@ -51,8 +53,13 @@ def label_loops(function: Function) -> Function:
     return labelled
 
 
-def tape(type: DType, length: Value) -> Array:
-    return Array("tape", type, (length,), Space.LOCAL)
+def tape(type: DType, length: Value, width: int | None = None) -> Array:
+    """One of constant length stays in the thread's own memory."""
+    return Array(TAPE, type, (length, *([Const(I64, width)] if width else [])), Space.LOCAL)
+
+
+def width_of(tape: Array) -> int:
+    return math.prod(size.value for size in tape.shape[1:] if isinstance(size, Const))
 
 
 def is_tape(array: Array) -> bool:
@@ -168,9 +175,11 @@ class TapeLayout:
         self.arrays: list[Array] = []
         self._places: dict[Array, tuple[Array, Value]] = {}
         for (length, type), group in groups.items():
-            shape = (GRID_SIZE[0], length, Const(I64, len(group)), self.threads)
-            self.arrays.append(Array("tape", type, shape))
-            self._places |= {x: (self.arrays[-1], Const(I64, k)) for k, x in enumerate(group)}
+            *starts, width = accumulate(map(width_of, group), initial=0)
+            shape = (GRID_SIZE[0], length, Const(I64, width), self.threads)
+            self.arrays.append(Array(TAPE, type, shape))
+            for array, start in zip(group, starts, strict=True):
+                self._places[array] = self.arrays[-1], Const(I64, start)
         self.lengths = [x for x in dict.fromkeys(length for length, _ in groups) if x != ONCE]
 
     def apply(self, function: Function, *, drop_overruns: bool = False) -> Function:
@@ -199,6 +208,8 @@ class _Moving(Rewriter):
             return super().rewrite(op)
         array, slot = self.places[op.array]
         position, *value = self.all_new(op.operands)
+        if op.array.ndim > 1:
+            slot = self.apply("add", slot, self.cast(value.pop(0), I64))
         fits = self.apply("below", position, array.shape[1])
 
         def access(position: Value) -> Values:

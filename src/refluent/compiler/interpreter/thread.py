@@ -123,5 +123,5 @@ class Thread:
             texts = map(str, operands)
             print("".join(next(texts) if piece is None else piece for piece in op.attr))
         else:
-            assert op.name == "fence", f"unknown operation {op.name}"
+            assert op.name in ("fence", "prefetch"), f"unknown operation {op.name}"
         return []

@@ -18,7 +18,6 @@ from refluent.compiler.analysis.uniformity import IN_WARP, variations
 from refluent.compiler.builder import Builder
 from refluent.compiler.ir import TRUE, Const, Function, Op, Value
 from refluent.compiler.operations import COLLECTIVES
-from refluent.compiler.passes.converge import converge
 from refluent.compiler.passes.lanes import Lanes
 from refluent.compiler.passes.rewrite import Rewriter, Values
 
@@ -37,7 +36,7 @@ def align_countdowns(
 
 
 def align_within_warps(kernel: Function) -> Function:
-    """For a GPU, before lowering."""
+    """For a GPU. It counts on `converge` afterwards."""
     if not has_countdowns(kernel):
         return kernel
     variation, ranges = variations(kernel), Ranges(kernel.bounds)
@@ -46,10 +45,10 @@ def align_within_warps(kernel: Function) -> Function:
 
     def greatest(b: Builder, count: Value, loop: Op) -> Value:
         # The clamp changes nothing, but shows later passes how small the number is.
-        longest, _ = Lanes(b).reduce_present("max", count)
+        longest = Lanes(b).greatest(count, most[loop])
         return longest.apply("min", most[loop]).apply("max", 0).value
 
-    return converge(align_countdowns(kernel, lambda x: bool(variation[x] & IN_WARP), greatest))
+    return align_countdowns(kernel, lambda x: bool(variation[x] & IN_WARP), greatest)
 
 
 def _countdowns(op: Op) -> list[Op]:
@@ -62,7 +61,10 @@ def _countdowns(op: Op) -> list[Op]:
         for inner in body.walk()
         if inner.name == "sub"
         and inner.operands[1] is body.params[0]
-        and producer(inner.operands[0], "add") == (count, Const(count.type, -1))
+        and (
+            producer(inner.operands[0], "add") == (count, Const(count.type, -1))
+            or producer(count, "add") == (inner.operands[0], Const(count.type, 1))
+        )
     ]
 
 

@@ -39,8 +39,8 @@ def remove_dead_code(function: Function, scratch: Collection[Array] = ()) -> Fun
             if op.name in WRITES:
                 needs[storage(op.array)].append(op)
                 needs[op].append(("written", op.array))
-            if op.name in READS:
-                needs[op.result].append(storage(op.array))
+            for result in op.results if op.name in READS else ():
+                needs[result].append(storage(op.array))
             if op.name in COLLECTIVES and isinstance(op.attr, frozenset):
                 for array in op.attr:
                     needs["written", array].append(op)

@@ -28,11 +28,16 @@ def restate(b: Builder, value: Value, given: Callable[[Value], Value | None]) ->
     return write(value)
 
 
+def are_inside(b: Builder, array: Array, indices: list[Value]) -> Term:
+    exists = b.term(TRUE)
+    for index, extent in zip(indices, array.shape, strict=True):
+        exists &= b.apply("below", b.cast(index, I64), extent)
+    return exists
+
+
 def load_if_inside(b: Builder, load: Op, indices: list[Value]) -> Value:
     """Zero stands for an element that is out of bounds, whose check fails before it is used."""
-    exists = b.term(TRUE)
-    for index, extent in zip(indices, load.array.shape, strict=True):
-        exists &= b.apply("below", b.cast(index, I64), extent)
+    exists = are_inside(b, load.array, indices)
     nothing = Const(load.result.type, 0)
     return b.branch(exists.value, lambda: [b.load(load.array, indices)], lambda: [nothing])[0]
 

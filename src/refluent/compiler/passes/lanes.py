@@ -7,6 +7,8 @@ from refluent.compiler.dtypes import I64
 from refluent.compiler.ir import BLOCK_SIZE, TRUE, WARP, Const, Value
 from refluent.compiler.terms import Term
 
+_MOST_VOTES_UNROLLED = 9
+
 
 class Lanes:
     """This thread's lane, and how many lanes its warp has: the block's last may be short."""
@@ -42,11 +44,28 @@ class Lanes:
         first = self.builder.shuffle("index", value.value, Const(I64, 0))
         return self.are_whole.select(value, first)
 
-    def reduce_present(self, name: str, value: Value) -> tuple[Term, Term]:
-        """The same over the lanes that have come this way, and whether this is the last of them.
+    def greatest(self, value: Value, most: int) -> Term:
+        """Of the lanes that have come this way, and 0. Votes show that all lanes get the same."""
+        b = self.builder
 
-        It counts on `converge` afterwards, so that the other lanes pass partial results on.
-        """
-        (present,) = self.builder.emit("ballot", (TRUE,), (I64,))
-        from_me = self.builder.term(present) >> self.lane
-        return self.reduce(name, (from_me & 1).ne(0).select(value, 0)), from_me.eq(1)
+        def any_reaches(threshold: Term) -> Term:
+            (votes,) = b.emit("ballot", ((threshold <= value).value,), (I64,))
+            return b.term(votes).ne(0)
+
+        def with_bit(found: Term, bit: Term | int) -> Term:
+            return any_reaches(more := found | bit).select(more, found)
+
+        found, one = b.term(Const(value.type, 0)), b.term(Const(value.type, 1))
+        if most.bit_length() <= _MOST_VOTES_UNROLLED:
+            for bit in reversed(range(most.bit_length())):
+                found = with_bit(found, 1 << bit)
+            return found
+
+        def widen(place: Value, _: Value) -> tuple[Value, Value]:
+            return any_reaches(one << place << 1).value, place
+
+        def narrow(done: Value, found: Value) -> tuple[Value, Value]:
+            return TRUE, with_bit(b.term(found), one << top - done).value
+
+        top = b.term(b.loop(Const(value.type, value.type.bits - 2), [found.value], widen)[0])
+        return b.term(b.loop((top + 1).value, [found.value], narrow)[0])

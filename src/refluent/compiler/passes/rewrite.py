@@ -8,7 +8,7 @@ from typing import Any
 
 from refluent.compiler.builder import Builder
 from refluent.compiler.dtypes import DType
-from refluent.compiler.ir import Array, Block, Const, Function, Op, Value
+from refluent.compiler.ir import Array, Block, Const, Function, Hint, Op, Value
 from refluent.compiler.primitives import PRIMITIVES
 
 Values = Sequence[Value]
@@ -55,6 +55,10 @@ class Rewriter(Builder):
         operands = self.all_new(op.operands)
         if op.name in PRIMITIVES:
             return (self.primitive(op.name, operands, op.results[0].type),)
+        if op.attr is Hint.BY_ALL:
+            with self.inside(Block()) as side:
+                self.inline(op.blocks[0])
+            return self.emit("if", operands, attr=op.attr, blocks=(side, Block()))
         if op.name == "if":
             then, otherwise = op.blocks
             return self.branch(

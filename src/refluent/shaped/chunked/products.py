@@ -43,7 +43,7 @@ def by_products(given: Coefficients, state: Tensor, options: ChunkOptions) -> tu
     (query,) = in_chunks(given.query, slice(-1, None))
     keys, values = in_chunks(given.key, slice(None)), in_chunks(given.value, slice(None))
     feedbacks = in_chunks(given.feedback, slice(fed))
-    (decay,) = in_chunks(given.decay, slice(1), 0 if options.logarithm else 1) or [None]
+    decay = next(iter(in_chunks(given.decay, slice(1), 0 if options.logarithm else 1)), None)
     if decay is None:
         parts = _by_masks(query, keys, feedbacks, query.new_ones(len(query), 1, _CHUNK, 1))
     elif (

@@ -1,9 +1,6 @@
-"""Takes the contention out of atomic sums on a GPU.
+"""Privatisation: takes the contention out of a sum by having blocks add to different copies.
 
-    atomic add total[0], v     ->     s = the sum of v over the warp, by shuffles
-                                      if this is the last lane: atomic add total[0], s
-
-Privatisation then has each block add to one of many copies, `copies[block % count, 0]`.
+atomic add total[0], v     ->     atomic add copies[block % count, 0], v
 """
 
 from __future__ import annotations
@@ -12,43 +9,11 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from refluent.compiler.analysis.memory import plain_sums
-from refluent.compiler.analysis.uniformity import AXES, joint, variations
 from refluent.compiler.dtypes import I64
-from refluent.compiler.ir import BLOCK_SIZE, FOREVER, WARP, Array, Function, Op, Value
-from refluent.compiler.passes.converge import converge
-from refluent.compiler.passes.lanes import Lanes
-from refluent.compiler.passes.rewrite import Rewriter, Values, zero
+from refluent.compiler.ir import FOREVER, Array, Function, Op, Value
+from refluent.compiler.passes.rewrite import Rewriter, Values
 
 MOST_COPIES = 1024
-
-
-def sum_within_warps(function: Function) -> Function:
-    """Where a warp's lanes all add to one address, they sum first and one of them adds."""
-    varying, stride = 0, 1
-    for bit, size in zip(AXES, BLOCK_SIZE, strict=True):
-        low, high = function.launch_bounds()[size]
-        varying |= bit * (high > 1 and stride % WARP != 0)
-        stride *= low if low == high else 1
-    variation = variations(function)
-    sites = {op for op in plain_sums(function) if not joint(variation, op.indices) & varying}
-    return converge(_WarpSums(sites).run(function)) if sites else function
-
-
-class _WarpSums(Rewriter):
-    def __init__(self, sites: set[Op]) -> None:
-        super().__init__()
-        self.sites = sites
-
-    def rewrite(self, op: Op) -> Values:
-        if op not in self.sites:
-            return super().rewrite(op)
-        total, is_last = Lanes(self).reduce_present("add", self.new(op.operands[-1]))
-
-        def add() -> None:
-            self.like(op, (*self.all_new(op.indices), total.value))
-
-        self.branch(is_last.value, add)
-        return (zero(op.result.type),)
 
 
 def only_added_to(function: Function) -> set[Array]:

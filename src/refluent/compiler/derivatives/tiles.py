@@ -1,0 +1,109 @@
+"""Finds the shared arrays that a derivative can fill again, in place of taping every load.
+
+A *tile* is used in one loop alone, its home, where each iteration first stores and then loads.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from refluent.compiler.analysis.flow import contains, defined_in, nested, reachable
+from refluent.compiler.analysis.memory import influences, written
+from refluent.compiler.ir import Array, Block, Function, Op, Space, Value
+from refluent.compiler.operations import BLOCK_COLLECTIVES, COLLECTIVES
+from refluent.compiler.passes.rewrite import Rewriter, Values
+
+
+class Tile(NamedTuple):
+    """`leftovers` is each thread's share of the elements, or 0 if none outlasts an iteration.
+
+    Where an iteration may store fewer than the one before, the rest are part of the loop's state.
+    """
+
+    home: Op
+    leftovers: int
+
+
+def find_tiles(function: Function) -> Iterator[tuple[Array, Tile]]:
+    accesses: dict[Array, list[tuple[Op, tuple[Op, ...]]]] = defaultdict(list)
+    for op, loops in nested(function.body):
+        if op.array is not None and op.array.space is Space.SHARED and not op.array.is_dynamic:
+            accesses[op.array].append((op, loops))
+    for array, found in accesses.items():
+        names = [op.name for op, _ in found]
+        stores = names.count("store")
+        if not 0 < stores < len(names) or {*names[stores:]} != {"load"}:
+            continue
+        around = _common(found[stores - 1][1], found[stores][1])
+        if not around or any(loops[: len(around)] != around for _, loops in found):
+            continue
+        if not contains(around[-1], BLOCK_COLLECTIVES):  # Else the block may not keep in step.
+            continue
+        if _stores_alike(around[-1].blocks[0], array, _changing(function, around)):
+            yield array, Tile(around[-1], 0)
+        elif len(around) == 1 and (block := function.fixed_block()):
+            elements = math.prod(size.value for size in array.shape)  # type: ignore[attr-defined]
+            yield array, Tile(around[0], math.ceil(elements / math.prod(block)))
+
+
+def _common(first: tuple[Op, ...], second: tuple[Op, ...]) -> tuple[Op, ...]:
+    return tuple(a for a, b in zip(first, second, strict=False) if a is b)
+
+
+def _changing(function: Function, loops: tuple[Op, ...]) -> set[object]:
+    """What in the innermost of these loops may differ from one of its iterations to another."""
+    (body,) = loops[-1].blocks
+    roots: list[object] = [*body.params, *defined_in(loops[0].blocks[0]) - defined_in(body)]
+    roots += written(function.body)
+    roots += (x for op in body.walk() if op.name in COLLECTIVES for x in op.results)
+    return reachable(roots, influences(body))
+
+
+def _stores_alike(block: Block, array: Array, changing: set[object]) -> bool:
+    """Whether a thread stores to the same elements each time that it runs the block."""
+    for op in block.ops:
+        stores = [x for x in Block(ops=[op]).walk() if x.name == "store" and x.array is array]
+        if not stores:
+            continue
+        if op.blocks and op not in changing:
+            is_alike = all(_stores_alike(inner, array, changing) for inner in op.blocks)
+        else:
+            places = {store.indices for store in stores}
+            is_alike = places <= _always_stored(Block(ops=[op]), array) and all(
+                map(changing.isdisjoint, places)
+            )
+        if not is_alike:
+            return False
+    return True
+
+
+def _always_stored(block: Block, array: Array) -> set[tuple[Value, ...]]:
+    places = set()
+    for op in block.ops:
+        if op.name == "store" and op.array is array:
+            places.add(op.indices)
+        elif op.name == "if":
+            places |= _always_stored(op.blocks[0], array) & _always_stored(op.blocks[1], array)
+    return places
+
+
+def merge_copies(function: Function, originals: Mapping[Array, Array]) -> Function:
+    """Each run of a tile's home fills a copy, so that unused runs are dead. The rest take turns."""
+    return _Merging(originals).run(function) if originals else function
+
+
+class _Merging(Rewriter):
+    def __init__(self, originals: Mapping[Array, Array]) -> None:
+        super().__init__()
+        self.originals = originals
+
+    def rewrite(self, op: Op) -> Values:
+        if isinstance(op.attr, frozenset):
+            op = replace(op, attr=frozenset(self.originals.get(x, x) for x in op.attr))
+        if op.array in self.originals:
+            return self.like(op, self.all_new(op.operands), self.originals[op.array])
+        return super().rewrite(op)

@@ -1,0 +1,27 @@
+"""Kernels from real work, beside PyTorch in float64."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from refluent.simt import taping
+
+sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
+from more_kernels import WORK
+
+
+def results(function, leaves):
+    y = function()
+    seed = torch.arange(y.numel(), device=y.device).cos().to(y.dtype).view_as(y)
+    return y, *torch.autograd.grad(y, leaves, seed)
+
+
+@pytest.mark.parametrize("name", WORK)
+def test_values_and_gradients(name, device, monkeypatch):
+    monkeypatch.setitem(taping.MOST_BYTES, device.type, 0)
+    make, sizes, *_ = WORK[name]
+    ours, plain, leaves = make(device, torch.float64, *sizes)
+    for found, expected in zip(results(ours, leaves), results(plain, leaves), strict=True):
+        assert (found - expected).norm() <= 1e-9 * expected.norm()
