@@ -266,6 +266,62 @@ def in_place_obstacle(tensor: torch.Tensor) -> str | None:
     return None
 
 
+def is_watched(tensor: torch.Tensor) -> bool:
+    """Whether a hook is waiting for its gradient."""
+    return bool(tensor._backward_hooks) or tensor.retains_grad
+
+
+def keeping_versions(tensors: Sequence[torch.Tensor]) -> Any:
+    """A context after which these tensors count as unchanged."""
+    return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
+
+
+def is_made_by(tensor: torch.Tensor, function: Any) -> bool:
+    return isinstance(tensor.grad_fn, function._backward_cls)
+
+
+def _references(gradients: Sequence[Any]) -> list[tuple[int, ...] | None]:
+    def count(x: Any) -> tuple[int, ...]:
+        storage = torch._C._storage_Use_Count(storage_identity(x))
+        return sys.getrefcount(x), x._use_count(), storage
+
+    plain = [type(x) is torch.Tensor and not is_batched_gradient(x) for x in gradients]
+    pairs = zip(plain, range(len(gradients)), strict=True)
+    return [count(gradients[k]) if ok and not gradients[k].is_sparse else None for ok, k in pairs]
+
+
+class _Probe(torch.autograd.Function):
+    """Its backward pass notes the references to a gradient that nothing else holds."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, found: list[Any]) -> torch.Tensor:
+        ctx.found = found
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Any) -> tuple[torch.Tensor, None]:
+        ctx.found += _references(incoming)
+        return incoming[0].clone(), None
+
+
+@functools.cache
+def _references_of_unshared() -> Any:
+    found: list[Any] = []
+    with torch.enable_grad(), outside_transforms():
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        torch.autograd.grad(_Probe.apply(_Probe.apply(x, found), found), x)
+    return found[-1]
+
+
+def are_unshared(incoming: Sequence[Any]) -> list[bool]:
+    """Which of a `backward(ctx, *incoming)` method's gradients it may change in place."""
+    counts, alone = _references(incoming), _references_of_unshared()
+    return [
+        n == alone and x.is_contiguous() and not x.storage_offset() and not is_implicit(x)
+        for x, n in zip(incoming, counts, strict=True)
+    ]
+
+
 def replace_saved_by_copies(node: Any, storage: torch.UntypedStorage) -> None:
     """Gives an autograd node its own copy of what it saved from `storage`, if that is intact."""
     try:

@@ -13,8 +13,10 @@ def summing(request, device, monkeypatch):
     if device.type != "cpu":
         pytest.skip("a GPU always has them")
 
-    def lower(function, target, prefetching):
-        return pipeline.lower(pipeline.arrange_accesses(function, GPU), target)
+    def lower(function, target, few_threads, *options):
+        return pipeline.lower(
+            pipeline.arrange_accesses(function, GPU, True), target, False, *options
+        )
 
     monkeypatch.setattr(executable, "lower", lower)
     monkeypatch.setattr(privatisation, "takes_copies", lambda target: True)

@@ -1,10 +1,12 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
-from support.kernels import check_derivatives, doubles, writing
+from support.kernels import FEW_CHECKPOINTS, check_derivatives, doubles, writing
 
-from refluent import simt
+from refluent import backends, simt
+from refluent.simt import taping
 
 
 def test_a_lone_threads_atomics_keep_their_place_among_its_other_accesses(device, summing):
@@ -291,3 +293,65 @@ def test_a_maximum_and_a_sum_in_rows_of_one_array(device):
 
     run, x = writing(statistics.forall(5), (2, 1)), doubles(5, low=0.1)
     check_derivatives(run, lambda x: [x.max(), x.square().sum()], x, device=device)
+
+
+@pytest.mark.parametrize("size", [0, 96])
+def test_a_kernel_that_fills_shared_memory_can_be_differentiated(size, device, monkeypatch):
+    @simt.jit
+    def mirror(x, y):
+        tile = simt.shared.array(size, x.dtype)
+        tile[simt.threadIdx.x] = x[simt.grid(1)] ** 2
+        simt.syncthreads()
+        y[simt.grid(1)] = tile[95 - simt.threadIdx.x] * tile[3]
+
+    backend = backends.device_for(device)
+    monkeypatch.setattr(backend, "limits", replace(backend.limits, shared_bytes=96 * 8))
+    x = torch.randn(5, 96, dtype=torch.float64, device=device, requires_grad=True)
+    y, expected = x.new_empty(480), (x.flip(1) * x[:, 3:4]).square().flatten()
+    mirror[5, 96, 0, 768 * (not size)](x.flatten(), y)
+    gradients = (torch.autograd.grad(z.sin().sum(), x) for z in (y, expected))
+    torch.testing.assert_close(*gradients)
+
+
+def test_memory_that_no_thread_has_set_is_zero_in_a_launch_that_is_differentiated(device):
+    @simt.jit
+    def kernel(x, y):
+        tile, own = simt.shared.array(8, x.dtype), simt.local.array(40, x.dtype)
+        i, t = simt.grid(1), simt.threadIdx.x
+        if (simt.blockIdx.x + t) % 2:
+            tile[t] = x[i]
+        own[i % 40] = x[i]
+        simt.syncthreads()
+        y[i] = x[i] * (1 + tile[7 - t] + own[(i - 8) % 40])
+
+    x = torch.randn(600, 8, dtype=torch.float64, device=device, requires_grad=True)
+    is_set = (torch.arange(600, device=device)[:, None] + torch.arange(8, device=device)) % 2
+    y, expected = x.new_empty(x.numel()), (x * (1 + (x * is_set).flip(1))).flatten()
+    kernel[600, 8](x.flatten(), y)
+    torch.testing.assert_close(*((z, torch.autograd.grad(z.sum(), x)) for z in (y, expected)))
+
+
+@pytest.mark.parametrize("slots", ["enough", "too few"])
+def test_what_a_tile_keeps_from_earlier_iterations(slots, device, monkeypatch):
+    @simt.jit
+    def kernel(x, steps, y):
+        tile, t, total = simt.shared.array(8, x.dtype), simt.threadIdx.x, 1.0
+        for k in range(steps[0]):
+            if k % (t + 1) == 0:
+                tile[t] = x[k, t]
+            simt.syncthreads()
+            for j in range(8):
+                total = math.sin(total * tile[j] + t)
+            simt.syncthreads()
+        y[t] = total
+
+    for name, value in FEW_CHECKPOINTS.items() if slots == "too few" else ():
+        monkeypatch.setattr(taping, name, value)
+    x = torch.randn(23, 8, dtype=torch.float64, device=device, requires_grad=True)
+    y, t, expected = x.new_empty(8), torch.arange(8, device=device), 1.0
+    kernel[1, 8](x, torch.tensor([23], device=device), y)
+    for k in range(23):
+        for j in range(8):
+            expected = (expected * x[k - k % (j + 1), j] + t).sin()
+    gradients = (torch.autograd.grad(z.sum(), x) for z in (y, expected))
+    torch.testing.assert_close(*gradients, rtol=1e-9, atol=1e-200)

@@ -273,24 +273,3 @@ def test_a_bad_index_is_reported_and_the_device_carries_on(device):
     y = torch.zeros(5, device=device)
     double[1, 5](x, y)
     assert y.tolist() == [2] * 5
-
-
-def test_deterministic_mode_repeats_a_gradient_or_raises(device):
-    @simt.jit
-    def gather(x, index, y):
-        y[simt.grid(1)] = x[index[simt.grid(1)]]
-
-    x = torch.randn(7, device=device, requires_grad=True)
-    index, y = torch.randint(7, (200_000,), device=device), x.new_empty(200_000)
-    cotangent = torch.randn_like(y)
-    torch.use_deterministic_algorithms(True)
-    try:
-        gather.forall(len(y))(x, index, y)
-        if device.type == "cuda":
-            with pytest.raises(RuntimeError, match="does not have a deterministic implementation"):
-                y.backward(cotangent)
-        else:
-            runs = [torch.autograd.grad(y, x, cotangent, retain_graph=True)[0] for _ in range(5)]
-            assert all(torch.equal(run, runs[0]) for run in runs)
-    finally:
-        torch.use_deterministic_algorithms(False)

@@ -92,8 +92,8 @@ class Collector:
             finally:
                 self.is_tiled_for_cpu = False
 
-        def note_executable(executable, function, target, **options):
-            initialise(executable, function, target, **options)
+        def note_executable(executable, function, target, *options):
+            initialise(executable, function, target, *options)
             if not target.capabilities.own_memory:
                 self.executables.append((function, options))
                 self.last = executable.lowered.kernel
@@ -109,7 +109,7 @@ class Collector:
 
     def after(self, test):
         gpu = target_named("gfx942")
-        kernels = [Executable(f, gpu, **options).lowered.kernel for f, options in self.executables]
+        kernels = [Executable(f, gpu, *options).lowered.kernel for f, options in self.executables]
         kernels += self.others
         self.executables, self.others = [], []
         for number, kernel in enumerate(filter(fits_a_gpu, kernels)):

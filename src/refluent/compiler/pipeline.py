@@ -10,6 +10,7 @@ Each stage's result is kept, so the stages are functions of their own:
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -21,12 +22,15 @@ from refluent.compiler.passes.contract import contract
 from refluent.compiler.passes.converge import converge
 from refluent.compiler.passes.countdowns import align_within_warps
 from refluent.compiler.passes.dead_code import remove_dead_code
+from refluent.compiler.passes.exact_sums import sum_exactly
 from refluent.compiler.passes.flatten import Lowered, flatten
 from refluent.compiler.passes.launches import in_waves, with_shared_size
 from refluent.compiler.passes.narrow import narrow
 from refluent.compiler.passes.optimise import has_loops, optimise, tidy
 from refluent.compiler.passes.prefetch import prefetch_loads
 from refluent.compiler.passes.privatise import only_added_to, privatise
+from refluent.compiler.passes.software_pipeline import pipeline_loads
+from refluent.compiler.passes.spill import spill
 from refluent.compiler.passes.staging import stage_loads
 from refluent.compiler.passes.swizzle import swizzle_blocks
 from refluent.compiler.passes.vectorise import vectorise_accesses
@@ -62,24 +66,35 @@ def for_launch(
     return ForLaunch(function, tapes, wave, shared_size, copies)
 
 
-def lower(function: Function, target: Capabilities, prefetching: bool = False) -> Lowered:
-    """`backends.base` lists what the result promises. Generated kernels plan their own loads."""
-    function = arrange_accesses(function, target)
+def lower(
+    function: Function,
+    target: Capabilities,
+    few_threads: bool = False,
+    is_exact: bool = False,
+    room: tuple[int, int] | None = None,
+) -> Lowered:
+    """`backends.base` lists what the result promises, and `simt.executable.Choices` the options."""
+    function = arrange_accesses(function, target, few_threads)
+    function, limbs = sum_exactly(function) if is_exact else (function, {})
+    function, spilled = spill(function, *room) if room else (function, {})
     function = _then(tidy, partial(converge, whole_block=not target.warps), function)
     function = tidy(narrow(function))
     if has_loops(function):
         function = version_loops(function, target)
-        function = prefetch_loads(function) if prefetching else function
-    return flatten(function)
+        function = prefetch_loads(function) if few_threads else function
+    return replace(flatten(function), limbs=limbs, spilled=spilled)
 
 
-def arrange_accesses(function: Function, target: Capabilities) -> Function:
+def arrange_accesses(
+    function: Function, target: Capabilities, few_threads: bool = False
+) -> Function:
     """Has threads share their sums and loads, and makes each thread's own accesses wide."""
     if target.warps:
         summed = sum_within_warps(align_within_warps(reduce_within_blocks(function)))
         function = function if summed is function else optimise(converge(summed))
         function = _then(optimise, stage_loads, function)
     function = _then(optimise, partial(vectorise_accesses, target=target), function)
+    function = _then(tidy, pipeline_loads, function) if few_threads else function
     return swizzle_blocks(function) if target.warps else function
 
 

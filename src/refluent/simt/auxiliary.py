@@ -1,4 +1,4 @@
-"""Kernels that zero a sum and add up its copies.
+"""Kernels that zero a sum, and add up its copies or its limbs.
 
 PyTorch's are as fast on the GPU. But their host code is long and has left the caches, where ours
 is the code that every launch runs.
@@ -19,6 +19,7 @@ from refluent.backends.memoisation import memoised
 from refluent.compiler.builder import Builder
 from refluent.compiler.dtypes import I64, DType
 from refluent.compiler.ir import BLOCK, THREAD, TRUE, WARP, Array, Const, Function, Value
+from refluent.compiler.passes import exact_sums
 from refluent.compiler.passes.lanes import Lanes
 from refluent.compiler.passes.rewrite import Values, zero
 from refluent.compiler.pipeline import lower
@@ -68,6 +69,19 @@ def adding_up(
     """Takes copies of this `shape`, and a total of this `size` to replace or to add `onto`."""
     launch = _loaded(_adding_up, device, dtype, onto)
     return AuxiliaryLaunch(launch, ceil_div(size, THREADS // WARP), (*shape, size))
+
+
+def add_limbs(device: Device, dtype: DType, limbs: torch.Tensor, onto: torch.Tensor) -> None:
+    """Finishes the sums of `passes.exact_sums`."""
+    totals = (
+        onto
+        if onto.is_contiguous()
+        else torch.zeros(onto.shape, dtype=onto.dtype, device=onto.device)
+    )
+    launch = _loaded(_adding_limbs, device, dtype)
+    AuxiliaryLaunch(launch, ceil_div(onto.numel(), THREADS), (onto.numel(),))(limbs, totals)
+    if totals is not onto:
+        onto.detach().add_(totals)
 
 
 @functools.cache
@@ -120,3 +134,16 @@ def _adding_up(dtype: DType, onto: bool) -> Function:
     b.branch(is_first.value, finish)
     bounds = dict.fromkeys((count, pitch, size), (0, MODEST))
     return Function("add_up", (copies, totals, count, pitch, size), b.block, bounds)
+
+
+def _adding_limbs(dtype: DType) -> Function:
+    b, size = Builder(), Value(I64)
+    limbs = Array("limbs", I64, (Const(I64, exact_sums.LIMBS[dtype]), size), large=True)
+    totals, element = Array("totals", dtype, (size,), large=True), b.grid_index(0).value
+
+    def add() -> None:
+        total = exact_sums.total(b, dtype, lambda number: b.load(limbs, (number, element)))
+        b.store(totals, [element], b.apply("add", b.load(totals, [element]), total))
+
+    b.branch(b.apply("lt", element, size), add)
+    return Function("add_limbs", (limbs, totals, size), b.block, {size: (0, HUGE)})

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
+
+import torch
 
 from refluent import runtime
 from refluent.compiler.derivatives import Derived
 from refluent.compiler.ir import Function
 from refluent.simt.debugging import run_interpreted
-from refluent.simt.executable import Executable, Scalars, Tensors
+from refluent.simt.executable import Choices, Executable, Scalars, Tensors
 from refluent.simt.plan import LaunchPlan
 
 
@@ -39,13 +42,30 @@ class BoundLaunch:
     def executable(self, code: Function | Derived) -> Executable | None:
         """`None` if there is nothing to run: no thread, or no memory."""
         plan = self.plan
-        if code not in plan.executables and plan.backend and plan.geometry.blocks:
-            compact = plan.geometry.corner != plan.geometry.block
-            choices = plan.backend.target, plan.any_grid, plan.contended, compact
-            plan.executables[code] = plan.variant.executable(code, *choices)
-        return plan.executables.get(code)
+        if not (plan.backend and plan.geometry.blocks):
+            return None
+        executable = self._built(code, is_exact=False)
+        if executable.adds_floats and runtime.assume(torch.are_deterministic_algorithms_enabled):
+            return self._built(code, is_exact=True)
+        return executable
+
+    def _built(self, code: Function | Derived, is_exact: bool) -> Executable:
+        plan, geometry = self.plan, self.plan.geometry
+        if (code, is_exact) not in plan.executables:
+            assert plan.backend is not None
+            build = partial(plan.variant.executable, code, plan.backend.target)
+            compact, room = geometry.corner != geometry.block, plan.backend.limits.shared_bytes
+            choices = Choices(
+                plan.any_grid, plan.contended, compact, plan.has_few_threads, is_exact
+            )
+            made = build(choices)
+            overflows = made.lowered.shared_layout(geometry.shared_bytes)[0] > room
+            if overflows and code not in (plan.variant.function, plan.variant.repeatable):
+                made = build(choices._replace(room=(room, geometry.shared_bytes)))
+            plan.executables[code, is_exact] = made
+        return plan.executables[code, is_exact]
 
     def launch(self, code: Function | Derived, scalars: Scalars, tensors: Tensors) -> None:
         plan = self.plan
-        if (executable := plan.executables.get(code) or self.executable(code)) and plan.backend:
+        if (executable := self.executable(code)) and plan.backend:
             executable.launch(plan.backend, plan.geometry, scalars, tensors)

@@ -55,6 +55,10 @@ class Differentiation:
     family = property(require_sound)
 
     @property
+    def is_sound(self) -> bool:
+        return not isinstance(self._family, DerivativeError)
+
+    @property
     def needed_inputs(self) -> Sequence[Array]:
         """The arrays whose values from before the launch the derivatives read."""
         return () if isinstance(self._family, DerivativeError) else self._family.needed_inputs
@@ -249,9 +253,9 @@ class Differentiation:
 
     def provisions(self, derived: Derived) -> list[tuple[Array, Role, bool, Blank]]:
         """Each array, its role, whether it is written, and what makes it if nothing is given."""
-        known = self.call.plan.provisions
-        if derived not in known:
-            known[derived] = [
+        known, key = self.call.plan.provisions, (derived, self.call.executable(derived))
+        if key not in known:
+            known[key] = [
                 (
                     x,
                     role,
@@ -260,7 +264,7 @@ class Differentiation:
                 )
                 for x, role in derived.roles.items()
             ]
-        return known[derived]
+        return known[key]
 
     def stores_all(self, derived: Derived, array: Array) -> bool:
         """Whether the launch stores every element, so that the array need not start as zeros."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,12 +19,14 @@ from refluent.compiler.derivatives.race_check import CLAIMS, TAGS
 from refluent.compiler.derivatives.tape import TapeLayout, is_tape
 from refluent.compiler.errors import DerivativeError, LaunchError, Position, describe
 from refluent.compiler.ir import Array, Const, Function, Space, Value
+from refluent.compiler.passes.exact_sums import LIMBS, exactly_summable
 from refluent.compiler.passes.launches import MOST_BLOCKS_IN_A_WAVE
+from refluent.compiler.passes.spill import elements_of
 from refluent.compiler.pipeline import for_launch, lower
 from refluent.compiler.sizes import ceil_div
 from refluent.runtime.pages import prefer_huge_pages
 from refluent.simt import privatisation
-from refluent.simt.auxiliary import adding_up, zeros
+from refluent.simt.auxiliary import add_limbs, adding_up, zeros
 from refluent.simt.geometry import Geometry
 from refluent.simt.signature import TORCH_DTYPES
 
@@ -36,34 +38,51 @@ WAVE_BYTES = {"cpu": 2**24, "cuda": 2**30}
 _MOST_TAPE_ELEMENTS = 2**31 - 1
 
 
-class Executable:
-    """`sums` start at zero, and `contended` arrays are small outputs with any contents.
+class Choices(NamedTuple):
+    """What a launch asks of the code, besides its shape.
 
-    With `any_grid`, no grid is too large for it. For `compact`, see `TapeLayout`.
+    Attributes:
+        any_grid: No grid is too large for it.
+        contended: Small outputs, with any contents, that many threads add to.
+        compact: See `TapeLayout`.
+        few_threads: There are too few to hide the wait for a load.
+        is_exact: Atomic sums do not depend on the threads' order.
+        room: If its shared arrays may not fit: the bytes that a block can have, and the user's
+            dynamic bytes.
     """
 
+    any_grid: bool = False
+    contended: tuple[Array, ...] = ()
+    compact: bool = False
+    few_threads: bool = False
+    is_exact: bool = False
+    room: tuple[int, int] | None = None
+
+
+class Executable:
+    """The arrays in `sums` start at zero."""
+
     def __init__(
-        self,
-        function: Function,
-        target: Target,
-        *,
-        sums: Collection[Array] = (),
-        contended: Collection[Array] = (),
-        any_grid: bool = False,
-        compact: bool = False,
+        self, function: Function, target: Target, sums: Collection[Array], choices: Choices
     ) -> None:
         self.name = function.name
-        self.contended, can = contended, target.capabilities
-        self.unordered = _unordered(function) if can.contended_atomics else None
+        self.contended, can = choices.contended, target.capabilities
+        summable = exactly_summable(function) if privatisation.takes_copies(target) else set()
+        self.adds_floats = bool(summable)
+        self.unordered = _unordered(function, summable) if can.contended_atomics else None
         self.tape_position = next(
             (op.position for op in function.body.walk() if op.array and is_tape(op.array)), None
         )
         on_host = () if can.own_memory else written_arrays(function.body)
-        sums = (*sums, *contended) if privatisation.takes_copies(target) else ()
+        takes_copies = privatisation.takes_copies(target) and not choices.is_exact
         function, self.tapes, self.wave, self.shared_size, self.copies = for_launch(
-            function, sums=sums, any_grid=any_grid, compact=compact
+            function,
+            sums=(*sums, *self.contended) if takes_copies else (),
+            any_grid=choices.any_grid or choices.is_exact or choices.room is not None,
+            compact=choices.compact,
         )
-        self.lowered = memoised(lower, function, can, can.warps)
+        options = choices.few_threads, choices.is_exact, choices.room
+        self.lowered = memoised(lower, function, can, *options)
         self._params: list[tuple[Any, bool]] = [
             (x, isinstance(x, Array)) for x in self.lowered.params
         ]
@@ -101,6 +120,10 @@ class Executable:
                     device, array.dtype, shape, total.numel(), array in self.contended
                 )
                 privatised.append((auxiliary_launch, tensors[copies], total))
+        limbs = {x: of for x, of in self.lowered.limbs.items() if of.space is Space.GLOBAL}
+        for array, of in limbs.items():
+            sizes = (LIMBS[of.dtype], *tensors[of].shape)
+            tensors[array] = zeros(sizes, array.dtype, tensors[of].device)
         if self.wave:
             self._launch_in_waves(launch, geometry, shared_bytes, scalars, tensors)
         else:
@@ -108,6 +131,8 @@ class Executable:
             runtime.call(launch, geometry.grid, geometry.block, shared_bytes, arguments)
         for auxiliary_launch, addends, total in privatised:
             auxiliary_launch(addends, total)
+        for array, of in limbs.items():
+            add_limbs(device, of.dtype, tensors[array], tensors[of])
 
     def replaces(self, array: Array, elements: int, geometry: Geometry) -> bool:
         """Whether one of the `sums` is overwritten with the total of its copies."""
@@ -124,8 +149,7 @@ class Executable:
             raise LaunchError(
                 f"Kernel {self.name} needs {shared_bytes:,} bytes of shared memory in each block, "
                 f"and the device has {device.limits.shared_bytes:,}.",
-                remedy="Use smaller shared arrays. A derivative needs a float32 or float64 shadow "
-                "of each, besides the arrays themselves.",
+                remedy="Use smaller shared arrays.",
             )
         return shared_bytes
 
@@ -142,13 +166,24 @@ class Executable:
             for x, is_array in self._params
         ]
 
+    def _rows(self, geometry: Geometry) -> dict[Array, int]:
+        """The global arrays that have a row for each block, and the row's length."""
+        lowered, dynamic = self.lowered, geometry.shared_bytes
+        return {x: elements_of(of, dynamic) for x, of in lowered.spilled.items()} | {
+            x: elements_of(of, dynamic) * LIMBS[of.dtype]
+            for x, of in lowered.limbs.items()
+            if of.space is Space.SHARED
+        }
+
     def _launch_in_waves(
         self, launch: Launch, geometry: Geometry, shared: int, scalars: Scalars, tensors: Tensors
     ) -> None:
         wave = min(geometry.blocks, MOST_BLOCKS_IN_A_WAVE)
-        if self.tapes.arrays:
+        rows = self._rows(geometry)
+        if self.tapes.arrays or rows:
             place = next(iter(tensors.values())).device
             each = math.prod(geometry.corner) * bytes_per_thread(self.tapes, scalars)
+            each += sum(length * array.dtype.itemsize for array, length in rows.items())
             at_least = torch.get_num_threads() if place.type == "cpu" else 1
             wave = min(
                 wave, max(WAVE_BYTES[place.type] // max(1, each), at_least if each < 2**28 else 1)
@@ -157,6 +192,10 @@ class Executable:
             tensors |= allocate_tapes(
                 self.tapes, wave, geometry, scalars, place, self.tape_position
             )
+            for array, length in rows.items():
+                scalars.update(zip(array.shape, (wave, length), strict=True))
+                dtype = TORCH_DTYPES[array.dtype]
+                tensors[array] = torch.empty(wave, length, dtype=dtype, device=place)
         first, *sizes = self.wave
         scalars.update(zip(sizes, geometry.grid, strict=True))
         for start in range(0, geometry.blocks, wave):
@@ -222,14 +261,14 @@ def allocate_tapes(
     )
 
 
-def _unordered(function: Function) -> Position | None:
-    """Where the result depends on the order of atomics, if anywhere."""
+def _unordered(function: Function, summable: Collection[Array]) -> Position | None:
+    """Where the result depends on the order of atomics, even with exact sums."""
     used = set(uses(function.body))
     for op in function.body.walk():
         if op.name == "atomic" and op.array.space is not Space.LOCAL:
             if op.array.name in (TAGS, CLAIMS):
                 continue
-            is_sum = op.attr == "add" and op.array.dtype.is_float
+            is_sum = op.attr == "add" and op.array.dtype.is_float and op.array not in summable
             is_internal = op.attr == "exch" and (op.array.shadow_of or op.array.name == LOCKS)
             if is_sum or (not is_internal and (op.result in used or op.attr in ("exch", "cas"))):
                 return op.position
@@ -239,7 +278,8 @@ def _unordered(function: Function) -> Position | None:
 def _alert_not_deterministic(kernel: str, position: Position) -> None:
     message = describe(
         f"Kernel {kernel} does not have a deterministic implementation on a GPU, but you set "
-        "'torch.use_deterministic_algorithms(True)'. This line, or its derivative, uses atomics.",
+        "'torch.use_deterministic_algorithms(True)'. The result of the atomic on this line depends "
+        "on the threads' order.",
         position,
         "Run it on the CPU, or pass warn_only=True.",
     )

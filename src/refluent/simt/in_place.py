@@ -18,7 +18,7 @@ from refluent.compiler.ir import Array
 from refluent.runtime.codegen import generate
 from refluent.runtime.replay import Replayed
 from refluent.runtime.script import Attempt, Script, listed
-from refluent.simt import bridge, readers
+from refluent.simt import bridge, history, readers
 from refluent.simt.call import BoundLaunch
 from refluent.simt.differentiation import Differentiation
 from refluent.simt.members import Multilinear, evaluate
@@ -73,6 +73,22 @@ class InPlace:
         notes = Differentiation(call, self.active).record(tensors)
         return tuple(notes), tuple(notes.values())
 
+    def gradients(self, ctx: Any, cotangents: Sequence[Any]) -> tuple[torch.Tensor | None, ...]:
+        """Of the `operands`, and a None, for a node that has saved the inputs and the notes."""
+        try:
+            given = (*ctx.saved_tensors, *cotangents, *ctx.constants)
+        except RuntimeError as error:
+            name = self.plan.translation.function.name
+            raise RuntimeError(
+                f"{error}\nThis concerns a launch of kernel {name}. A tensor that it wrote keeps "
+                "that history: to reuse it in another training step, pass tensor.detach(). An "
+                "input that PyTorch will overwrite must be passed as a clone."
+            ) from None
+        backward = self.backward
+        if torch.is_grad_enabled() or _torch_private.in_special_mode():
+            return backward.function(given)
+        return backward.recent(given) or backward(given)
+
     def _gradients(self, given: Sequence[Any]) -> tuple[torch.Tensor | None, ...]:
         """From the needed inputs, the notes, the cotangents, the notes' arrays, and the numbers."""
         plan, end = self.plan, len(given) - len(self.plan.numbers)
@@ -92,6 +108,9 @@ class InPlace:
         written = [tensors[array] for _, array in plan.written]
         self._require_same_plan(leaves, [*tensors.values()])
         if self.active:
+            for x in (tensors[array] for array in self.operands):
+                is_view = s.call(_torch_private.is_view, x)
+                s.decline_if(f"not trusted and {is_view} and {s.call(history.is_small_part, x)}")
             outputs = self._writable([tensors[array] for array in plan.outputs])
             saved = self._safe([tensors[array] for array in self.needed], written)
         noted = [f"hasattr({self._storage(x)}, {s.name(readers.READERS)})" for x in written]
@@ -178,20 +197,7 @@ class _Node(torch.autograd.Function):
     @staticmethod
     @_torch_private.never_compiled
     def backward(ctx: Any, *incoming: Any) -> tuple[torch.Tensor | None, ...]:
-        launches = ctx.launches
-        try:
-            given = ctx.saved_tensors + incoming + ctx.constants
-        except RuntimeError as error:
-            name = launches.plan.translation.function.name
-            raise RuntimeError(
-                f"{error}\nThis concerns a launch of kernel {name}. A tensor that it wrote keeps "
-                "that history: to reuse it in another training step, pass tensor.detach(). An "
-                "input that PyTorch will overwrite must be passed as a clone."
-            ) from None
-        backward = launches.backward
-        if torch.is_grad_enabled() or _torch_private.in_special_mode():
-            return backward.function(given)
-        return backward.recent(given) or backward(given)
+        return ctx.launches.gradients(ctx, incoming)
 
 
 _apply = _torch_private.plain_apply(_Node)

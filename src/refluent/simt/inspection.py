@@ -10,6 +10,7 @@ from refluent.compiler.derivatives import Derived
 from refluent.compiler.errors import DerivativeError, LaunchError
 from refluent.compiler.ir import Function
 from refluent.compiler.printer import format_function
+from refluent.simt.executable import Choices
 from refluent.simt.explicit import split
 from refluent.simt.geometry import ANY_LAUNCH
 from refluent.simt.planner import Planner
@@ -42,6 +43,6 @@ def compile_kernel(planner: Planner, leaves: list[Any], target: str, mode: str) 
             raise family
         code = family.gradient() if mode == "vjp" else family.tangent()
     processor = backends.target_named(target)
-    compiled = processor.compile(variant.executable(code, processor).lowered.kernel)
+    compiled = processor.compile(variant.executable(code, processor, Choices()).lowered.kernel)
     text = format_function(code.function if isinstance(code, Derived) else code)
     return CompiledKernel(text, compiled.source, compiled.binary)

@@ -12,13 +12,14 @@ from refluent.compiler.errors import DerivativeError
 from refluent.compiler.garbage import collecting_rarely
 from refluent.compiler.ir import Array
 from refluent.runtime.script import Attempt
-from refluent.simt import bridge
+from refluent.simt import bridge, history
 from refluent.simt.call import BoundLaunch
 from refluent.simt.differentiation import Differentiation
 from refluent.simt.geometry import Request
 from refluent.simt.in_place import InPlace
 from refluent.simt.plan import LaunchPlan
 from refluent.simt.planner import Planner
+from refluent.simt.windows import WindowedPlanner, find_windows
 
 _MOST_RECENT = 4
 
@@ -43,15 +44,16 @@ def launch(
         bridge.require_writable(plan, outputs)
     if active or transformed:
         refuse_overlap(plan)
+    is_eager = active and not (transformed or plan.same)
+    if is_eager and not _torch_private.saving_through_hooks():
+        if narrowed := _narrowed(planner, plan, leaves):
+            return launch(narrowed[0], request, narrowed[1])
+        recent = None if plan.windows else recent  # Other numbers may give a narrow window.
+        others = [leaves[k] for k, x in plan.arrays if x in active and x not in plan.outputs]
+        if history.suits(outputs, others) and not any(x.aliased for x in plan.shapes):
+            return history.launch(_in_place(plan, leaves, active), leaves)
     if not transformed and (not active or bridge.can_work_in_place(outputs)):
-        key = (
-            active,
-            tuple([leaves[k].requires_grad for k, _ in plan.arrays]),
-            torch.is_grad_enabled(),
-        )
-        if key not in plan.in_place:
-            plan.in_place[key] = InPlace(plan, leaves, active)
-        attempt = plan.in_place[key].launch(leaves)
+        attempt = _in_place(plan, leaves, active).launch(leaves)
         if attempt and recent is not None and attempt not in recent:
             recent[:] = [attempt, *recent[: _MOST_RECENT - 1]]
         return None
@@ -59,6 +61,36 @@ def launch(
     tensors = {array: leaves[place] for place, array in plan.arrays}
     differentiation = Differentiation(BoundLaunch(plan, leaves), _active(plan, leaves, transformed))
     return bridge.launch_through_copies(differentiation, tensors)
+
+
+def _in_place(plan: LaunchPlan, leaves: Sequence[Any], active: tuple[Array, ...]) -> InPlace:
+    key = active, tuple([leaves[k].requires_grad for k, _ in plan.arrays]), torch.is_grad_enabled()
+    if key not in plan.in_place:
+        plan.in_place[key] = InPlace(plan, leaves, active)
+    return plan.in_place[key]
+
+
+def _narrowed(
+    planner: Planner, plan: LaunchPlan, leaves: Sequence[Any]
+) -> tuple[Planner, list[Any]] | None:
+    """The same launch on the windows that are small parts of their tensors, if there are any."""
+    if plan.windows is None:
+        is_final = isinstance(planner, WindowedPlanner) or plan.translation.debug
+        large = {} if is_final else {x: k for k, x in plan.arrays if history.is_large(leaves[k])}
+        found = find_windows(plan.translation.function) if large else {}
+        plan.windows = {large[x]: window for x, window in found.items() if x in large}
+    scalars, narrowed, axes = plan.scalars(leaves) if plan.windows else {}, list(leaves), {}
+    for place, window in plan.windows.items():
+        length = leaves[place].size(window.axis)
+        if history.SMALLEST_RATIO * len(rows := window.rows(scalars, length)) <= length:
+            narrowed[place] = leaves[place].narrow(window.axis, rows.start, len(rows))
+            narrowed += rows.start, length
+            axes[place] = window.axis
+    if not axes:
+        return None
+    if (key := tuple(axes.items())) not in planner.windowed:
+        planner.windowed[key] = WindowedPlanner(planner, axes)
+    return planner.windowed[key], narrowed
 
 
 def refuse_overlap(plan: LaunchPlan) -> None:

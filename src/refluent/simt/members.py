@@ -13,7 +13,7 @@ import torch
 
 from refluent import _torch_private
 from refluent.compiler.ir import Array
-from refluent.simt import readers
+from refluent.simt import mapping, readers
 from refluent.simt.differentiation import Differentiation
 from refluent.simt.executable import Tensors
 
@@ -152,15 +152,61 @@ class _Member(torch.autograd.Function):
     def vmap(
         info: Any, axes: tuple[int | None, ...], member: _Signature, *tensors: torch.Tensor
     ) -> tuple[tuple[torch.Tensor, ...], int]:
-        """One launch for each sample."""
         if not info.batch_size:
             raise ValueError("A kernel cannot be mapped over an empty batch.")
+        moved = [
+            x if k is None else x.movedim(k, 0) for x, k in zip(tensors, axes[1:], strict=True)
+        ]
+        form, own_axes = member.keys.holding(moved), member.keys.holding(axes[1:])
+        if results := _all_at_once(member, form, own_axes, info.batch_size):
+            return results, 0
         pairs = list(zip(tensors, axes[1:], strict=True))
         samples = [
             _Member.apply(member, *(x if axis is None else x.select(axis, k) for x, axis in pairs))
             for k in range(info.batch_size)
         ]
         return tuple(_stack(results) for results in zip(*samples, strict=True)), 0
+
+
+def _all_at_once(
+    member: _Signature, form: Multilinear, axes: Multilinear, samples: int
+) -> tuple[torch.Tensor, ...] | None:
+    """None for a launch with a journal, whose layout is that of a grid for one sample."""
+    launch, plan = member.launch, member.launch.call.plan
+    family = launch.family if launch.is_sound else None
+    if (family and family.journal.sites) or any(x.aliased for x in plan.shapes):
+        return None
+    batched = {x for group in axes.groups() for x, axis in group.items() if axis is not None}
+    batched.update(x for _, x in plan.written)
+    batched.update(() if form.cotangents is None else launch.active)
+    call, arrays = mapping.over_samples(launch.call, batched & plan.shapes.keys(), samples)
+    whole = Differentiation(call, tuple([arrays[x] for x in launch.active]))
+    if family and not (
+        whole.is_sound and len(whole.family.races.rivals) == len(family.races.rivals)
+    ):
+        return None
+    verdict: Any = family and family.races.verdict
+
+    def for_all(group: Tensors, own: dict[Array, Any]) -> Tensors:
+        found = {}
+        for array, x in group.items():
+            if array is verdict:  # A race in one sample counts for all.
+                found[whole.family.races.verdict] = x if own[array] is None else x.amax(0)
+            else:
+                is_lacking = array in batched and own[array] is None
+                found[arrays[array]] = x.expand(samples, *x.shape) if is_lacking else x
+        return found
+
+    x, notes, c, *vs = map(for_all, form.groups(), axes.groups())
+    mapped = Multilinear(x, notes, None if form.cotangents is None else c, tuple(vs), form.inner)
+    inner = _Signature(whole, mapped.holding([None] * len(mapped.flat())))
+    results = _Member.apply(inner, *mapped.flat())
+    originals: dict[Array, Any] = {new: old for old, new in arrays.items()}
+    member.notes = [originals.get(x, verdict) for x in inner.notes]
+    return tuple(
+        x.expand(samples, *x.shape) if array is verdict else x
+        for x, array in zip(results, (*member.results, *member.notes), strict=True)
+    )
 
 
 def _present(tensors: dict[Array, Any]) -> Tensors:

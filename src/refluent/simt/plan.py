@@ -20,6 +20,7 @@ from refluent.simt.geometry import Request, balanced, resolve
 from refluent.simt.overlap import repeats_elements
 from refluent.simt.variants import Translation, Variant
 
+_FEW_THREADS = 256  # On each of a GPU's processors, which then often has nothing ready to run.
 _META_LIMITS = Limits(1024, (1024, 1024, 64), (2**31 - 1, 65535, 65535), 2**16, 1)
 
 
@@ -46,6 +47,8 @@ class LaunchPlan:
             and translation.gains_from_balance
         ):
             self.geometry = balanced(self.geometry, limits.processors)
+        threads = self.geometry.blocks * self.geometry.threads
+        self.has_few_threads = device.type == "cuda" and threads <= _FEW_THREADS * limits.processors
         self.any_grid = self.geometry.exceeds(limits)
         self._sizes: dict[Value, int] = {}
         for place, array in translation.parameters.arrays.items():
@@ -66,6 +69,8 @@ class LaunchPlan:
         self.executables: dict[Any, Any] = {}
         self.provisions: dict[Any, Any] = {}
         self.in_place: dict[Any, Any] = {}
+        self.windows: dict[int, Any] | None = None  # By each large leaf's place.
+        self.mapped: dict[Any, LaunchPlan] = {}
         self.clearances: dict[Family, Clearances] = defaultdict(Clearances)
         for place, _ in self.arrays:
             tensor = leaves[place]

@@ -31,6 +31,7 @@ class Planner(ABC):
         self.name, self.position, self.debug = name, position, debug
         self._translations: dict[tuple[Kind, ...], Translation] = {}
         self._plans: dict[tuple[Any, ...], LaunchPlan] = {}
+        self.windowed: dict[Hashable, Planner] = {}  # For launches on parts of the arguments.
 
     @abstractmethod
     def translate(self, kinds: Sequence[Kind], names: Sequence[str]) -> Translation: ...

@@ -19,7 +19,7 @@ from refluent.simt.call import BoundLaunch
 # A loop keeps checkpoints if its tapes would take more bytes than this: in the whole launch on a
 # GPU, and on the CPU in one block, where they should stay in a cache.
 MOST_BYTES = {"cuda": 2**26, "cpu": 2**20}
-SHORT_LOOP, LONGEST_SPAN = 32, 16
+SHORT_LOOP, LONGEST_SPAN = 15, 16
 USUAL_SLOTS = 6, 64  # For a loop whose length depends on data.
 _MOST_LOCAL_BYTES = 1024  # What a GPU sets aside for each thread anyway.
 
@@ -51,7 +51,7 @@ def long_loops(call: BoundLaunch, family: Family, plain: Derived) -> LongLoops:
             continue
         is_light = not any(contains(op, {"loop", *BLOCK_COLLECTIVES}) for op in loop.blocks[0].ops)
         span = LONGEST_SPAN if is_light else 1
-        while span > 1 and span * size > _MOST_LOCAL_BYTES:
+        while span > 1 and (span * size > _MOST_LOCAL_BYTES or 2 * span > most):
             span //= 2
         spans = ceil_div(bound_lengths(family.kernel, {})[run][1], span)  # In any launch.
         if span > 1 and 2 * (spans + span) * size <= _MOST_LOCAL_BYTES:

@@ -23,7 +23,7 @@ from refluent.compiler.passes.privatise import only_added_to
 from refluent.compiler.pipeline import prepare
 from refluent.simt import signature
 from refluent.simt.auxiliary import AuxiliaryLaunch
-from refluent.simt.executable import Executable
+from refluent.simt.executable import Choices, Executable
 from refluent.simt.geometry import ShapeClass
 
 
@@ -56,9 +56,10 @@ class Translation:
             for op in accesses
             if op.name == "atomic" and op.array.dtype.is_float and op.array.dtype.bits == 16
         }
+        self.has_loops = has_loops(self.function)
         self.memory_order = memory_order(body) if ignores_blocks(body) else None
         # Each size of block is compiled separately, which only a long-running thread repays.
-        self.gains_from_balance = bool(self.memory_order) and has_loops(self.function) and not debug
+        self.gains_from_balance = bool(self.memory_order) and self.has_loops and not debug
         # A short inner loop over a last axis, as over coordinates, is many times faster unrolled.
         self.widths = widths_to_fix(self.function)
         self._variants: dict[ShapeClass, Variant] = {}
@@ -82,6 +83,7 @@ class Variant:
         self.as_written = replace(function, bounds=bounds)
         self._families: dict[tuple[Array, ...], Family | DerivativeError] = {}
         self.tape_lengths: dict[Hashable, Any] = {}  # By launch.
+        self.mapped: dict[Hashable, Any] = {}  # For `mapping`.
         self.seen_without_race: set[Family] = set()
         self.spoilers: dict[tuple[Derived, Device], AuxiliaryLaunch] = {}
         self._executables: dict[Hashable, Executable] = {}
@@ -105,19 +107,14 @@ class Variant:
                 self._families[active] = refusal
         return self._families[active]
 
-    def executable(
-        self,
-        code: Function | Derived,
-        target: Target,
-        any_grid: bool = False,
-        contended: tuple[Array, ...] = (),
-        compact: bool = False,
-    ) -> Executable:
-        """`contended` outputs matter to the kernel itself, and not to its derivatives."""
-        contended = () if isinstance(code, Derived) else contended
-        compact = compact and isinstance(code, Derived) and bool(code.tapes)
-        key = (code, target, any_grid, contended, compact)
-        if key not in self._executables:
+    def executable(self, code: Function | Derived, target: Target, choices: Choices) -> Executable:
+        is_derived = isinstance(code, Derived)
+        choices = choices._replace(
+            contended=() if is_derived else choices.contended,
+            compact=choices.compact and isinstance(code, Derived) and bool(code.tapes),
+            few_threads=choices.few_threads and self.translation.has_loops,
+        )
+        if (key := (code, target, choices)) not in self._executables:
             function, sums = code, []
             if isinstance(code, Derived):
                 function = code.function
@@ -129,10 +126,7 @@ class Variant:
             assert isinstance(function, Function)
             if code not in (self.function, self.repeatable):
                 function = with_zeroed_memory(function)
-            made = Executable(
-                function, target, sums=sums, contended=contended, any_grid=any_grid, compact=compact
-            )
-            self._executables.setdefault(key, made)
+            self._executables.setdefault(key, Executable(function, target, sums, choices))
         return self._executables[key]
 
 

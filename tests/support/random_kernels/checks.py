@@ -17,7 +17,7 @@ from refluent import simt
 from refluent.compiler import pipeline
 from refluent.compiler.capabilities import GPU
 from refluent.compiler.errors import DerivativeError, RaceError
-from refluent.compiler.passes import staging
+from refluent.compiler.passes import software_pipeline, staging
 from refluent.simt import differentiation, executable, privatisation, taping
 
 _OF_VALUES = ("interpreter", "values")
@@ -81,6 +81,7 @@ def check(program, device, seed, only=None):
         mock.patch("torch.empty_like", _rubbish(torch.empty_like)),
         mock.patch("torch.Tensor.new_empty", _rubbish(torch.Tensor.new_empty)),
         mock.patch.multiple(staging, **_SMALL_TILES) if seed % 3 else nullcontext(),
+        mock.patch.object(software_pipeline, "SMALLEST_BODY", 1 if seed % 5 < 2 else 48),
         mock.patch.multiple(taping, **FEW_CHECKPOINTS) if seed // 2 % 3 else nullcontext(),
     ):
         stages = (
@@ -97,8 +98,8 @@ def _rubbish(empty):
     return lambda *arguments, **options: empty(*arguments, **options).fill_(99)
 
 
-def _lower_with_gpu_sums(function, target, prefetching):
-    return pipeline.lower(pipeline.arrange_accesses(function, GPU), target)
+def _lower_with_gpu_sums(function, target, few_threads, *options):
+    return pipeline.lower(pipeline.arrange_accesses(function, GPU, True), target, False, *options)
 
 
 def _check_with_some_data(program, device, stages):

@@ -120,5 +120,5 @@ RF_INLINE u32 rf_shuffle_word(u32 word, i32 thread) { return __shfl_sync(~0u, wo
 RF_INLINE i64 rf_block_count(bool condition) { return __syncthreads_count(condition); }
 
 RF_INLINE void rf_prefetch(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

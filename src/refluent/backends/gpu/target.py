@@ -10,7 +10,7 @@ from pathlib import Path
 from refluent.backends.base import Compiled, Target
 from refluent.backends.gpu.compiler import RuntimeCompiler
 from refluent.backends.gpu.lanes import map_to_hardware
-from refluent.compiler.analysis.flow import defined_in, uses
+from refluent.compiler.analysis.flow import defined_in, nested, uses
 from refluent.compiler.c_printer import KERNEL_NAME, print_kernel
 from refluent.compiler.capabilities import GPU
 from refluent.compiler.ir import MOST_THREADS, Block, Const, Function, Hint, Residents, Vectorised
@@ -24,7 +24,10 @@ def _roomy_block(kernel: Function) -> int | None:
     if residents := [mark.threads for mark in marks if isinstance(mark, Residents)]:
         return residents[0]
     has_vectors = any(isinstance(mark, Vectorised) for mark in marks)
-    if not has_vectors and Hint.STREAMING not in marks:
+    names = {op.name for op, loops in nested(kernel.body) if loops}
+    if "prefetch" in names:
+        return MOST_THREADS // 4
+    if not has_vectors and Hint.STREAMING not in marks and "ballot" not in names:
         return None
     loops = (op.blocks[0] for op in kernel.body.walk() if op.name == "loop")
     if max(map(_floats_held, loops), default=0) > _FEW_FLOATS:

@@ -7,7 +7,7 @@ about a launch's shape too: `grid(1)` repeats in a block with two axes.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Container, Hashable, Iterable, Sequence
+from collections.abc import Collection, Container, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain, combinations, compress, repeat
 
@@ -41,6 +41,7 @@ class Ownership:
         self._spans: dict[Op, list[Span]] = {}
         self._parts: dict[Op, dict[Hashable, list[Hashable]]] = {}
         self._pinned: dict[Op, set[tuple[Value, int]]] = {}  # As by `if threadIdx.x == 0`.
+        self._equalities: dict[Op, set[tuple[Hashable, Hashable]]] = {}  # As by `if z == 8`.
         ranges = Ranges(function.bounds)
         for op in ranges.walk(function.body):
             if op.array is not None:
@@ -54,7 +55,9 @@ class Ownership:
                     for low, high in [ranges.interval(x)]
                     if low == high
                 }
-                for index in indices:
+                fixed = list(self._fixed_by_branches(op))
+                self._equalities[op] = {(self._number(x), self._number(to)) for x, to in fixed}
+                for index in (*indices, *(x for x, _ in fixed)):
                     self._split(index, ranges, self._parts[op])
             elif op.name == "check":
                 self._numbers[op.result] = self._number(op.operands[0])
@@ -148,7 +151,18 @@ class Ownership:
         agreed = [
             len(set(axis)) == 1 for axis in zip(*map(self._indices.get, accesses), strict=True)
         ]
-        return all(wanted <= self._revealed(op, agreed) for op in accesses)
+        fixed = {x for x, _ in set.intersection(*(self._equalities[op] for op in accesses))}
+        return all(wanted <= self._revealed(op, agreed, fixed=fixed) for op in accesses)
+
+    def _fixed_by_branches(self, access: Op) -> Iterator[tuple[Value, Value]]:
+        """Integers, each with a value of the whole launch that it equals if the access is made."""
+        conditions = [op.operands[0] for op, side in self._sides[access].items() if side == 0]
+        for condition in conditions:
+            conditions += producer(condition, "and") if len(conditions) < _MOST_SITES else ()
+            pair = producer(condition, "eq")
+            for value, other in (pair, pair[::-1]) if pair else ():
+                if value.type is I64 and not self._variation[other]:
+                    yield value, other
 
     def _apart(self, a: Op, b: Op) -> bool:
         if self.never_meet(a, b):
@@ -172,10 +186,14 @@ class Ownership:
         }
 
     def _revealed(
-        self, op: Op, axes: Iterable[bool] | None = None, given: Container[Hashable] = ()
+        self,
+        op: Op,
+        axes: Iterable[bool] | None = None,
+        given: Container[Hashable] = (),
+        fixed: Iterable[Hashable] = (),
     ) -> set[Hashable]:
         """What follows from the indices along `axes`, or along all, and from what is `given`."""
-        known = set(compress(self._indices[op], axes or repeat(True)))
+        known = {*compress(self._indices[op], axes or repeat(True)), *fixed}
         while True:
             if not self._tickets.isdisjoint(known):
                 known.update(self._coordinates)

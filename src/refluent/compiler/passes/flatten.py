@@ -6,7 +6,7 @@ load x[i, j]     ->     load x[i * width + j]
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from refluent.compiler.analysis.flow import uses
 from refluent.compiler.analysis.magnitudes import is_never_tiny
@@ -17,10 +17,9 @@ from refluent.compiler.operations import COLLECTIVES
 from refluent.compiler.passes.dead_code import remove_dead_code
 from refluent.compiler.passes.expand import expand
 from refluent.compiler.passes.rewrite import Rewriter, Values
+from refluent.compiler.passes.spill import ALIGNMENT
 from refluent.compiler.sizes import round_up
 from refluent.compiler.verify import verify
-
-_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,9 @@ class Lowered:
     lengths: dict[Value, Array]  # New parameters: the number of elements in an array.
     static_bytes: int
     dynamic_scales: dict[Value, int]  # New parameters: offsets of shadows of dynamic shared arrays.
+    # New parameters from `exact_sums` and `spill`, each with the array that it is for.
+    limbs: dict[Array, Array] = field(default_factory=dict)
+    spilled: dict[Array, Array] = field(default_factory=dict)
 
     def shared_layout(self, dynamic_bytes: int) -> tuple[int, dict[Value, int]]:
         """The size of a block's shared buffer, and the values of the offsets into it."""
@@ -67,7 +69,7 @@ def lower_scalar(function: Function) -> Function:
 
 
 def _aligned(size: int) -> int:
-    return round_up(size, _ALIGNMENT)
+    return round_up(size, ALIGNMENT)
 
 
 class _Flattening(Rewriter):

@@ -1,7 +1,7 @@
 """Asks for what a later iteration will load, in launches with too few threads to hide the wait.
 
 loop t < n:                 loop t < n:
-  v = load x[t, i]    ->      if the launch is small: prefetch x[t + 8, i]
+  v = load x[t, i]    ->      prefetch x[t + 8, i]
                               v = load x[t, i]
 """
 
@@ -12,8 +12,6 @@ from functools import partial
 from refluent.compiler.analysis.flow import defined_in, ingredients, nested, size
 from refluent.compiler.analysis.ranges import Ranges
 from refluent.compiler.ir import (
-    BLOCK_SIZE,
-    GRID_SIZE,
     Const,
     Function,
     Hint,
@@ -24,7 +22,6 @@ from refluent.compiler.ir import (
 from refluent.compiler.passes.formulas import are_inside, restate
 from refluent.compiler.passes.rewrite import Rewriter, Values
 
-FEW_THREADS = 2**16
 _SHORT_LOOP = 16  # It looks one turn of the loop around it ahead.
 _OPERATIONS_AHEAD, _DISTANCES = 1024, (4, 32)
 _LINE_BYTES, _MOST_LINES = 128, 8
@@ -53,7 +50,6 @@ class _Prefetching(Rewriter):
     def __init__(self) -> None:
         super().__init__()
         self.plans: dict[Op, tuple[Op, int, list[Op]]] = {}
-        self.is_small = (self.product((*GRID_SIZE, *BLOCK_SIZE)) <= FEW_THREADS).value
 
     def choose(self, loop: Op, moving: Op, distance: int) -> None:
         """Takes one load for each cache line that `loop` reads `distance` turns of `moving` on."""
@@ -61,7 +57,7 @@ class _Prefetching(Rewriter):
         inner = defined_in(moving.blocks[0])
         lines: dict[object, Op] = {}
         for op in loop.blocks[0].walk():
-            if op.name == "load" and op.array.space is Space.GLOBAL:
+            if op.name == "load" and op.attr is None and op.array.space is Space.GLOBAL:
                 made_of = ingredients(op.indices, inner) & inner
                 if moving.blocks[0].params[0] in made_of and made_of <= counters:
                     *row, last = op.indices
@@ -92,7 +88,7 @@ class _Prefetching(Rewriter):
 
         def step(*params: Value) -> Values:
             self.bind(body.params, params)
-            self.branch(self.is_small, ask)
+            ask()
             return self.inline(body, *params)
 
         return self.like_loop(op, self.all_new(op.operands), step)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from refluent.compiler.analysis.memory import storage
-from refluent.compiler.ir import Array, Block, Function, Op, Space
+from refluent.compiler.ir import TAPE, Array, Block, Function, Op, Space
 from refluent.compiler.operations import COLLECTIVES, OBSERVED, WRITES
 from refluent.compiler.passes.dead_code import remove_dead_code
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
@@ -29,7 +29,7 @@ def summing_slice(function: Function, block: Block, totals: dict[Op, Array]) -> 
         if op.name in COLLECTIVES:
             return None
         if op.array and op.array not in variables:
-            private = op.array.space is Space.LOCAL
+            private = op.array.space is Space.LOCAL or op.array.name == TAPE
             if op.name in WRITES or private or storage(op.array) in targets:
                 return None
     return b.block

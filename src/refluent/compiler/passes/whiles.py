@@ -11,7 +11,7 @@ that fails the test follows, and that usually simplifies to nothing.
 from __future__ import annotations
 
 from refluent.compiler.analysis.counters import Counter, counters_of
-from refluent.compiler.analysis.flow import defined_in, reachable
+from refluent.compiler.analysis.flow import defined_in, ingredients, reachable
 from refluent.compiler.analysis.intervals import within
 from refluent.compiler.analysis.memory import influences, storage, written
 from refluent.compiler.dtypes import BOOL, I64
@@ -57,7 +57,15 @@ class _Counting(Simplifier):
 
     def may_wait(self, loop: Op) -> bool:
         """A spin with a limit on its tries must stay a `while`, which lets other threads run."""
-        return loop.blocks[0].results[0] in reachable(self.signals, influences(Block(ops=[loop])))
+        (body,) = loop.blocks
+        inner = defined_in(body)
+        polls = [
+            op
+            for op in body.walk()
+            if op.array and storage(op.array) in self.signals
+            if op.name != "load" or ingredients(op.indices, inner).isdisjoint(body.params)
+        ]
+        return body.results[0] in reachable(polls, influences(Block(ops=[loop])))
 
     def counted(self, loop: Op, counter: Counter) -> Values | None:
         (body,), initial = loop.blocks, self.all_new(loop.operands[1:])
