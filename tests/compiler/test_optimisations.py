@@ -75,7 +75,7 @@ def test_a_sum_needs_no_tape_and_a_product_one():
 
     for function, tapes in ((total, 0), (product, 1)):
         reverse = compiled(function, 1, 32, (32, 9), 32)[1].gradient().function
-        assert (count(reverse, "store", "tape"), count(reverse, "atomic")) == (tapes, 0)
+        assert (count(reverse, "store", "<tape>"), count(reverse, "atomic")) == (tapes, 0)
 
 
 def test_atomics_appear_only_when_the_launch_repeats_an_index():

@@ -202,10 +202,11 @@ def test_a_tape_that_would_not_fit():
     @simt.jit
     def endless(x, steps, y):
         if x[0] < 0:
-            value = x[0]
-            for _ in range(steps):
-                value *= value
-            y[0] = value
+            values = simt.local.array(2, x.dtype)
+            values[:] = x[0]
+            for k in range(steps):
+                values[k % 2] = values[(k + 1) % 2] ** 2
+            y[0] = values[0]
 
     x, y = torch.tensor([2.0], requires_grad=True), torch.zeros(1)
     long[1, 1](x, 10**12, y)

@@ -23,6 +23,7 @@ from refluent.compiler.passes.converge import converge
 from refluent.compiler.passes.countdowns import align_within_warps
 from refluent.compiler.passes.dead_code import remove_dead_code
 from refluent.compiler.passes.exact_sums import sum_exactly
+from refluent.compiler.passes.expand import without_rules
 from refluent.compiler.passes.flatten import Lowered, flatten
 from refluent.compiler.passes.launches import in_waves, with_shared_size
 from refluent.compiler.passes.narrow import narrow
@@ -74,7 +75,7 @@ def lower(
     room: tuple[int, int] | None = None,
 ) -> Lowered:
     """`backends.base` lists what the result promises, and `simt.executable.Choices` the options."""
-    function = arrange_accesses(function, target, few_threads)
+    function = arrange_accesses(_then(optimise, without_rules, function), target, few_threads)
     function, limbs = sum_exactly(function) if is_exact else (function, {})
     function, spilled = spill(function, *room) if room else (function, {})
     function = _then(tidy, partial(converge, whole_block=not target.warps), function)

@@ -235,7 +235,7 @@ _define("abs", 1, NUMBERS, abs, "rf_abs", lambda y, a: sign(a))
 def _refuse(y: Term, value: Term, x: Term) -> Term:
     raise DerivativeError(
         "Cannot take a derivative of so high an order: a derivative rule that leads back to its "
-        "own function is followed only a few times.",
+        "own function or result is followed only a few times.",
         y.builder.position,
         "Write the rule without calling the function, and it serves for every order.",
     )

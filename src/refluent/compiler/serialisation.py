@@ -34,7 +34,7 @@ import numpy as np
 
 from refluent.compiler import ir
 from refluent.compiler.dtypes import BOOL, F32, F64, I64, U64, DType
-from refluent.compiler.errors import CompileError, Position, RaceError
+from refluent.compiler.errors import CompileError, DerivativeError, Position, RaceError
 from refluent.compiler.frontend.emitter import MAX_NESTING, MAX_OPERATIONS, verbatim
 from refluent.compiler.frontend.intrinsics.memory import MAX_LOCAL_BYTES, MAX_SHARED_BYTES
 from refluent.compiler.ir import FOREVER, Array, Block, Const, Fault, Function, Op, Space, Value
@@ -59,7 +59,7 @@ _TYPES = {x.value: x for x in (BOOL, I64, U64, F32, F64)}
 _BUILTINS = {
     repr(x): x for x in (*ir.THREAD, *ir.BLOCK, *ir.BLOCK_SIZE, *ir.GRID_SIZE, ir.SHARED_BYTES)
 }
-_ERRORS: dict[str, type[Exception]] = {"RaceError": RaceError} | {
+_ERRORS: dict[str, type[Exception]] = {x.__name__: x for x in (RaceError, DerivativeError)} | {
     name: getattr(builtins, name)
     for name in (
         *("Exception", "AssertionError", "RuntimeError", "NotImplementedError"),

@@ -29,7 +29,7 @@ def compile_kernel(planner: Planner, leaves: list[Any], target: str, mode: str) 
     if mode not in ("primal", "vjp", "jvp"):
         raise LaunchError(f'The mode must be "primal", "vjp" or "jvp", not {mode!r}.')
     values, shadows = split(leaves)
-    translation = planner.translation(planner.kinds(values, dense=False), values)
+    translation = planner.translation_for(planner.kinds(values, dense=False), values)
     variant = translation.variant(ANY_LAUNCH)
     code: Function | Derived = variant.function
     if mode != "primal":

@@ -90,6 +90,10 @@ class Launchable:
         return launch
 
 
+def _is_complex(argument: Any) -> bool:
+    return isinstance(argument, torch.Tensor) and argument.is_complex()
+
+
 def _is_immutable(sizes: Any) -> bool:
     return all(map(_is_immutable, sizes)) if isinstance(sizes, tuple) else isinstance(sizes, int)
 
@@ -200,11 +204,9 @@ class Kernel(DeviceFunction, Launchable):
                 raise LaunchError(reason, self.position, remedy) from None
             bound.apply_defaults()
             arguments = (*bound.args, *bound.kwargs.values())
-        return (
-            list(arguments)
-            if _PLAIN.issuperset(map(type, arguments))
-            else signature.leaves(arguments)
-        )
+        if _PLAIN.issuperset(map(type, arguments)) and not any(map(_is_complex, arguments)):
+            return list(arguments)
+        return signature.leaves(arguments)
 
 
 @overload

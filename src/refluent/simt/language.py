@@ -1,6 +1,7 @@
 """The names that kernels use. Apart from the dtypes, they mean something only inside a kernel."""
 
 from refluent.compiler.dtypes import DType
+from refluent.compiler.frontend.gradients import grad, value_and_grad
 from refluent.compiler.frontend.intrinsics import Intrinsic
 from refluent.compiler.frontend.objects import ScalarType
 from refluent.compiler.ir import WARP
@@ -57,6 +58,12 @@ ffs = Intrinsic("simt.ffs")
 brev = Intrinsic("simt.brev")
 libdevice = Intrinsic("simt.libdevice")
 
+# Small matrices.
+polar = Intrinsic("simt.polar")
+map_eigenvalues = Intrinsic("simt.map_eigenvalues")
+map_singular_values = Intrinsic("simt.map_singular_values")
+quaternion = Intrinsic("simt.quaternion")
+
 # Types.
 boolean = ScalarType(DType.BOOL)
 int8 = ScalarType(DType.I8)
@@ -94,6 +101,7 @@ __all__ = [
     "float32",
     "float64",
     "fma",
+    "grad",
     "grid",
     "gridDim",
     "gridsize",
@@ -105,10 +113,14 @@ __all__ = [
     "lanemask_lt",
     "libdevice",
     "local",
+    "map_eigenvalues",
+    "map_singular_values",
     "match_all_sync",
     "match_any_sync",
     "nanosleep",
+    "polar",
     "popc",
+    "quaternion",
     "random",
     "rsqrt",
     "selp",
@@ -130,6 +142,7 @@ __all__ = [
     "uint16",
     "uint32",
     "uint64",
+    "value_and_grad",
     "void",
     "warpsize",
 ]

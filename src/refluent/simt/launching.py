@@ -19,7 +19,7 @@ from refluent.simt.geometry import Request
 from refluent.simt.in_place import InPlace
 from refluent.simt.plan import LaunchPlan
 from refluent.simt.planner import Planner
-from refluent.simt.windows import WindowedPlanner, find_windows
+from refluent.simt.windows import Footprint, WindowedPlanner, find_windows
 
 _MOST_RECENT = 4
 
@@ -46,9 +46,10 @@ def launch(
         refuse_overlap(plan)
     is_eager = active and not (transformed or plan.same)
     if is_eager and not _torch_private.saving_through_hooks():
-        if narrowed := _narrowed(planner, plan, leaves):
-            return launch(narrowed[0], request, narrowed[1])
-        recent = None if plan.windows else recent  # Other numbers may give a narrow window.
+        if windows := _windows(planner, plan, leaves, active):
+            recent = None  # Other numbers may give narrow windows, if these do not.
+            if narrowed := _narrowed(planner, plan, leaves, windows):
+                return launch(narrowed[0], request, narrowed[1])
         others = [leaves[k] for k, x in plan.arrays if x in active and x not in plan.outputs]
         if history.suits(outputs, others) and not any(x.aliased for x in plan.shapes):
             return history.launch(_in_place(plan, leaves, active), leaves)
@@ -70,17 +71,27 @@ def _in_place(plan: LaunchPlan, leaves: Sequence[Any], active: tuple[Array, ...]
     return plan.in_place[key]
 
 
-def _narrowed(
-    planner: Planner, plan: LaunchPlan, leaves: Sequence[Any]
-) -> tuple[Planner, list[Any]] | None:
-    """The same launch on the windows that are small parts of their tensors, if there are any."""
+def _windows(
+    planner: Planner, plan: LaunchPlan, leaves: Sequence[Any], active: Sequence[Array]
+) -> dict[int, Footprint]:
+    """By the place of each large leaf that has a gradient or is written."""
     if plan.windows is None:
         is_final = isinstance(planner, WindowedPlanner) or plan.translation.debug
         large = {} if is_final else {x: k for k, x in plan.arrays if history.is_large(leaves[k])}
-        found = find_windows(plan.translation.function) if large else {}
+        found = (
+            find_windows(plan.translation.function, [x for _, x in plan.numbers]) if large else {}
+        )
         plan.windows = {large[x]: window for x, window in found.items() if x in large}
-    scalars, narrowed, axes = plan.scalars(leaves) if plan.windows else {}, list(leaves), {}
-    for place, window in plan.windows.items():
+    arrays = dict(plan.arrays)
+    return {k: x for k, x in plan.windows.items() if arrays[k] in (*active, *plan.outputs)}
+
+
+def _narrowed(
+    planner: Planner, plan: LaunchPlan, leaves: Sequence[Any], windows: dict[int, Footprint]
+) -> tuple[Planner, list[Any]] | None:
+    """The same launch on the windows that are small parts of their tensors, if there are any."""
+    scalars, narrowed, axes = plan.scalars(leaves), list(leaves), {}
+    for place, window in windows.items():
         length = leaves[place].size(window.axis)
         if history.SMALLEST_RATIO * len(rows := window.rows(scalars, length)) <= length:
             narrowed[place] = leaves[place].narrow(window.axis, rows.start, len(rows))

@@ -24,6 +24,13 @@ _MOST_PLANS = 4096
 _MOST_TRANSLATIONS = 256  # Each holds the functions that were passed as arguments.
 
 
+class AxesNeeded(Exception):
+    """The kernel must be compiled for the sizes of these axes, each given with its leaf's place."""
+
+    def __init__(self, axes: set[tuple[int, int]]) -> None:
+        self.axes = axes
+
+
 class Planner(ABC):
     """For a kernel that comes from Python source, or from the IR in a graph."""
 
@@ -31,6 +38,7 @@ class Planner(ABC):
         self.name, self.position, self.debug = name, position, debug
         self._translations: dict[tuple[Kind, ...], Translation] = {}
         self._plans: dict[tuple[Any, ...], LaunchPlan] = {}
+        self._needed_axes: dict[Hashable, set[tuple[int, int]]] = {}
         self.windowed: dict[Hashable, Planner] = {}  # For launches on parts of the arguments.
 
     @abstractmethod
@@ -83,12 +91,22 @@ class Planner(ABC):
             known = self._translations[tuple(kinds)] = self.translate(kinds, names)
         return known
 
+    def translation_for(self, kinds: Sequence[Kind], leaves: Sequence[Any]) -> Translation:
+        """Compiles in those of the leaves' sizes that the kernel turns out to need."""
+        types = tuple([signature.without_layout(kind, kinds) for kind in kinds])
+        axes = self._needed_axes.get(types, set())
+        while True:
+            try:
+                return self.translation(signature.with_sizes(kinds, leaves, axes), leaves)
+            except AxesNeeded as needed:
+                axes = self._needed_axes[types] = axes | needed.axes
+
     def _new_plan(
         self, key: Any, request: Request, leaves: Sequence[Any], kinds: list[Kind]
     ) -> LaunchPlan:
         request = Request.checked(*request)  # One from a graph has not been.
         plan = LaunchPlan(
-            self.translation(kinds, leaves), kinds, request, leaves, self._device(leaves)
+            self.translation_for(kinds, leaves), kinds, request, leaves, self._device(leaves)
         )
         if key is not None:
             if len(self._plans) >= _MOST_PLANS:
@@ -121,13 +139,22 @@ class SourcePlanner(Planner):
         types = tuple(signature.without_layout(kind, kinds) for kind in kinds)
         history = self._histories.setdefault(types, Revisions(self.name, self.position))
         parameters, bindings = signature.Parameters.declare(kinds, names), NotedBindings(history)
-        body = frontend.translate(
-            self.source,
-            parameters.arguments,
-            boundscheck=self.boundscheck,
-            debug=self.debug,
-            bindings=bindings,
-        )
+        try:
+            body = frontend.translate(
+                self.source,
+                parameters.arguments,
+                boundscheck=self.boundscheck,
+                debug=self.debug,
+                bindings=bindings,
+                fixed_sizes=parameters.fixed_sizes,
+            )
+        except frontend.SizesNeeded as needed:
+            axes = (
+                (k, *x) for k, array in parameters.arrays.items() for x in enumerate(array.shape)
+            )
+            raise AxesNeeded(
+                {(k, axis) for k, axis, size in axes if size in needed.sizes}
+            ) from None
         history.add(bindings)
         return Translation(self.name, parameters, body, bindings, self.debug)
 

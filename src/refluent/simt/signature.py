@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
@@ -23,7 +24,9 @@ from refluent.simt.geometry import HUGE, MODEST
 TORCH_DTYPES = {dtype: getattr(torch, dtype.value) for dtype in DType}
 _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
-_ACCEPTED = "Pass tensors, arrays, 64-bit numbers, tuples of these, None, dtypes or functions."
+_ACCEPTED = (
+    "Pass arrays, 64-bit numbers, None, dtypes, functions, or tuples or dataclasses of them."
+)
 _REMEDIES = {
     "list": "Make it a tensor with torch.tensor(it), or if it is short or holds tensors, a tuple.",
     "Duplicated": "Shadows are for kernel.vjp[blocks, threads](...) and kernel.jvp.",
@@ -38,6 +41,7 @@ class ArrayKind(NamedTuple):
     large: bool
     aliased: bool = False
     shaped_like: int | None = None  # An earlier leaf. Sharing its sizes saves checks.
+    fixed: tuple[tuple[int, int], ...] = ()  # The axes that are compiled in, with their sizes.
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ Kind = ArrayKind | SameAs | NumberKind | StaticKind | TupleKind
 
 
 def leaves(arguments: Sequence[Any]) -> list[Any]:
-    """The arguments, with each tuple or complex number replaced by a `TupleKind` and its parts."""
+    """The arguments. A tuple, dataclass or complex value becomes a `TupleKind` and its parts."""
     found = []
     for argument in arguments:
         if isinstance(argument, tuple):
@@ -78,11 +82,41 @@ def leaves(arguments: Sequence[Any]) -> list[Any]:
             is_plain = cls.__iter__ is tuple.__iter__ and not getattr(argument, "__dict__", None)
             parts = [*argument] if is_plain else frontend.contents(argument)
             found += [TupleKind(cls, len(parts)), *leaves(parts)]
+        elif _is_record(argument):
+            parts = [getattr(argument, field.name) for field in dataclasses.fields(argument)]
+            found += [TupleKind(type(argument), len(parts)), *leaves(parts)]
+        elif (pairs := _as_pairs(argument)) is not None:
+            found += [TupleKind(frontend.ComplexPairs, 1), pairs]
         elif isinstance(argument, complex | np.complexfloating):
             found += [TupleKind(frontend.Complex, 2), float(argument.real), float(argument.imag)]
         else:
             found.append(argument)
     return found
+
+
+def _is_record(argument: Any) -> bool:
+    """A dataclass's instance, other than one of this package's or a function with no arrays."""
+    if not dataclasses.is_dataclass(argument) or isinstance(argument, type):
+        return False
+    if type(argument).__module__.startswith("refluent."):
+        return False
+    values = [getattr(argument, field.name) for field in dataclasses.fields(argument)]
+    return not is_static(argument) or any(hasattr(x, "shape") for x in values)
+
+
+def _as_pairs(array: Any) -> Any:
+    """A complex array's memory, with a last axis for the two parts."""
+    array = getattr(array, "tensor", array)
+    if isinstance(array, np.ndarray) and array.dtype.kind == "c":
+        return array[..., None].view(array.real.dtype)
+    if not (isinstance(array, torch.Tensor) and array.is_complex()):
+        return None
+    if array.is_conj():
+        raise LaunchError(
+            "A complex argument is a lazy conjugate, whose values are not in its memory.",
+            remedy="Pass tensor.resolve_conj().",
+        )
+    return torch.view_as_real(array)
 
 
 def kind_of(leaf: Any, name: str, dense: bool) -> Kind:
@@ -122,8 +156,26 @@ def without_layout(kind: Kind, kinds: Sequence[Kind]) -> Kind:
     if isinstance(kind, SameAs):
         kind = kinds[kind.leaf]
     if isinstance(kind, ArrayKind):
-        return ArrayKind(kind.dtype, kind.ndim, dense=not kind.ndim, unit_stride=False, large=True)
+        return ArrayKind(
+            kind.dtype,
+            kind.ndim,
+            dense=not kind.ndim,
+            unit_stride=False,
+            large=True,
+            fixed=kind.fixed,
+        )
     return kind._replace(bounds=None) if isinstance(kind, NumberKind) else kind
+
+
+def with_sizes(
+    kinds: Sequence[Kind], leaves: Sequence[Any], axes: Collection[tuple[int, int]]
+) -> list[Kind]:
+    """`kinds`, compiled for the sizes that the leaves have along these `axes` of these places."""
+    kinds = list(kinds)
+    for place, axis in sorted(axes):
+        if isinstance(kind := kinds[place], ArrayKind):
+            kinds[place] = kind._replace(fixed=(*kind.fixed, (axis, leaves[place].shape[axis])))
+    return kinds
 
 
 def is_static(leaf: Any) -> bool:
@@ -141,7 +193,7 @@ def _array_kind(tensor: torch.Tensor, name: str, dense: bool) -> ArrayKind:
         raise LaunchError(
             f"Argument `{name}` is a {tensor.layout} tensor of {tensor.dtype}, but a kernel takes "
             "only strided tensors of floats of 16 bits or more, integers or booleans.",
-            remedy="Use to_dense() on a sparse tensor, and torch.view_as_real() on a complex one.",
+            remedy="Use to_dense() on a sparse tensor. In Duplicated, pass torch.view_as_real(z).",
         )
     if tensor.is_neg() or _torch_private.is_wrapper_subclass(tensor):
         raise LaunchError(
@@ -164,6 +216,7 @@ class Parameters:
     numbers: dict[int, Value] = field(default_factory=dict)
     bounds: dict[Value, Interval] = field(default_factory=dict)
     arguments: list[Any] = field(default_factory=list)  # For the front end.
+    fixed_sizes: dict[Value, int] = field(default_factory=dict)
 
     @classmethod
     def declare(cls, kinds: Sequence[Kind], names: Sequence[str]) -> Parameters:
@@ -216,6 +269,8 @@ class Parameters:
         if not kind.dense:
             strides = (*sizes(kind.ndim - 1), *((Const(I64, 1),) if kind.unit_stride else sizes(1)))
         shape = shape or sizes(kind.ndim)
+        for axis, size in kind.fixed:
+            self.fixed_sizes[shape[axis]], self.bounds[shape[axis]] = size, (size, size)
         return Array(
             name, kind.dtype, shape, strides=strides, aliased=kind.aliased, large=kind.large
         )

@@ -18,8 +18,8 @@ from refluent.simt.call import BoundLaunch
 
 # A loop keeps checkpoints if its tapes would take more bytes than this: in the whole launch on a
 # GPU, and on the CPU in one block, where they should stay in a cache.
-MOST_BYTES = {"cuda": 2**26, "cpu": 2**20}
-SHORT_LOOP, LONGEST_SPAN = 15, 16
+MOST_BYTES = {"cuda": 2**28, "cpu": 2**20}
+SHORT_LOOP, LONGEST_SPAN = 32, 16
 USUAL_SLOTS = 6, 64  # For a loop whose length depends on data.
 _MOST_LOCAL_BYTES = 1024  # What a GPU sets aside for each thread anyway.
 
@@ -57,7 +57,7 @@ def long_loops(call: BoundLaunch, family: Family, plain: Derived) -> LongLoops:
         if span > 1 and 2 * (spans + span) * size <= _MOST_LOCAL_BYTES:
             found.checkpointing[run] = Checkpointing(span, spans)
             continue
-        affordable = MOST_BYTES[place] // ((size + 4) * threads)
+        affordable = MOST_BYTES[place] // (4 * (size + 4) * threads)
         slots = max(USUAL_SLOTS[0], min(affordable, USUAL_SLOTS[1]))
         # With the root of twice the spans, none is run more than twice to reach it.
         slots = max(

@@ -9,6 +9,7 @@ Dynamo traces `launch` and `request`, so they stay simple.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from enum import Enum
 from typing import Any
@@ -21,7 +22,7 @@ from refluent.compiler.dtypes import F32
 from refluent.compiler.errors import LaunchError
 from refluent.simt import carried, signature
 from refluent.simt.geometry import Request
-from refluent.simt.planner import SourcePlanner
+from refluent.simt.planner import AxesNeeded, SourcePlanner
 from refluent.simt.recomputation import NotedBindings
 from refluent.simt.signature import ArrayKind, Kind, SameAs, TupleKind
 from refluent.simt.variants import Translation
@@ -70,7 +71,17 @@ def launch(planner: SourcePlanner, request: Request, leaves: list[Any]) -> str |
         return "one of its arguments is another library's array, or an object of an unknown kind"
     if not tensors:
         return "it has no tensor among its arguments"
-    text, written, widened = _describe(_torch_private.boxed(-1, planner), tuple(tags))
+    sizes_needed: tuple[tuple[int, int, int], ...] = ()
+    while True:
+        text, written, widened, axes = _describe(
+            _torch_private.boxed(-1, planner), tuple(tags), sizes_needed
+        )
+        if not axes:
+            break
+        # `operator.index` makes the graph hold for these sizes alone.
+        sizes_needed += tuple(
+            [(k, axis, operator.index(leaves[k].shape[axis])) for k, axis in axes]
+        )
     if not text:
         return "the compiled code itself assigns to a variable that the kernel reads"
     given = [x.float() if k in widened else x for k, x in enumerate(tensors)]
@@ -127,10 +138,11 @@ def _tag(place: int, leaf: Any, ints: list[Any], floats: list[Any]) -> Tag:
 
 
 @_torch_private.constant_when_compiled
-def _describe(box: Any, tags: tuple[Tag, ...]) -> tuple[str, tuple[int, ...], tuple[int, ...]]:
+def _describe(box: Any, tags: tuple[Tag, ...], sizes: tuple[tuple[int, int, int], ...]) -> Any:
     """The kernel's text, the places of the tensors that it writes, and of those to widen.
 
-    Atomics on a half-precision tensor work on a float32 copy, as they do outside a graph.
+    Atomics on a half-precision tensor work on a float32 copy, as they do outside a graph. The
+    last result lists axes, each with its place, if they must be added to `sizes` first.
     """
     planner = _torch_private.unboxed(box)
     with _torch_private.outside_tracing():
@@ -140,7 +152,13 @@ def _describe(box: Any, tags: tuple[Tag, ...]) -> tuple[str, tuple[int, ...], tu
         SameAs(detail) if word == "same" else signature.without_layout(kind, found)
         for (word, detail), kind in zip(tags, found, strict=True)
     ]
-    translation = planner.translation(kinds, leaves)
+    for place, axis, size in sizes:
+        kind: Any = kinds[place]
+        kinds[place] = kind._replace(fixed=(*kind.fixed, (axis, size)))
+    try:
+        translation = planner.translation(kinds, leaves)
+    except AxesNeeded as needed:
+        return "", (), (), tuple(sorted(needed.axes))
     arrays = translation.parameters.arrays
     widened = tuple(k for k, x in enumerate(arrays.values()) if x in translation.half_sums)
     if widened:
@@ -149,13 +167,13 @@ def _describe(box: Any, tags: tuple[Tag, ...]) -> tuple[str, tuple[int, ...], tu
     if _torch_private.in_dynamo():
         assert isinstance(bindings, NotedBindings)
         if _torch_private.has_pending_assignment(bindings.names):
-            return "", (), ()
+            return "", (), (), ()
         # The guard also keeps the kernel, for as long as the compiled code may run.
         _torch_private.recompile_unless(
             lambda: bool(kernel) and not bindings.changed(),
             f"a variable that kernel {kernel.name} reads has changed",
         )
-    return kernel.text, tuple(kernel.written), widened
+    return kernel.text, tuple(kernel.written), widened, ()
 
 
 def _example(word: str, detail: Any) -> Any:

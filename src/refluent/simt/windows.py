@@ -7,7 +7,7 @@ only those rows are saved for the backward pass, and only they get a gradient.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ from refluent.simt.variants import Translation
 _DEEPEST_FORMULA, _MOST_INDICES = 12, 16
 
 
-class Window(NamedTuple):
+class Footprint(NamedTuple):
     """Along this `axis` of an array, each index is one of these formulas of the parameters."""
 
     axis: int
@@ -36,25 +36,28 @@ class Window(NamedTuple):
         return range(min(inside), max(inside) + 1)
 
 
-def find_windows(function: Function) -> dict[Array, Window]:
+def find_windows(function: Function, numbers: Collection[Value]) -> dict[Array, Footprint]:
+    """Only those that move with the `numbers`, since others do not make a history."""
     indices: dict[Array, list[Values]] = defaultdict(list)
     for op in function.body.walk():
         if op.array and op.array.space is Space.GLOBAL and op.array.dtype.is_float:
             indices[op.array].append(op.indices)
-    parameters, found = set(function.params), dict[Array, Window]()
+    parameters, found = set(function.params), dict[Array, Footprint]()
+    fixed = function.fixed_values()
     for array, accesses in indices.items():
         for axis, along in enumerate(zip(*accesses, strict=True)):
             distinct = tuple(dict.fromkeys(along))
-            if len(distinct) <= _MOST_INDICES and all(_is_formula(x, parameters) for x in distinct):
-                found.setdefault(array, Window(axis, distinct))
+            if len(distinct) > _MOST_INDICES or array.shape[axis] in fixed:
+                continue
+            sources = {x for index in distinct for x in _sources(index) if not isinstance(x, Const)}
+            if sources <= parameters and not sources.isdisjoint(numbers):
+                found.setdefault(array, Footprint(axis, distinct))
     return found
 
 
-def _is_formula(value: Value, parameters: set[Any], depth: int = _DEEPEST_FORMULA) -> bool:
-    if value.op is None:
-        return isinstance(value, Const) or value in parameters
+def _sources(value: Value, depth: int = _DEEPEST_FORMULA) -> set[Value]:
     direct = parts(value) if depth else None
-    return direct is not None and all(_is_formula(x, parameters, depth - 1) for x in direct)
+    return {value} if direct is None else {x for y in direct for x in _sources(y, depth - 1)}
 
 
 def _value_of(value: Value, scalars: Mapping[Value, Any]) -> Any:

@@ -30,6 +30,8 @@ def _roomy_block(kernel: Function) -> int | None:
     if not has_vectors and Hint.STREAMING not in marks and "ballot" not in names:
         return None
     loops = (op.blocks[0] for op in kernel.body.walk() if op.name == "loop")
+    if "ballot" in names:  # What outer loops hold can wait in local memory.
+        loops = (x for x in loops if all(op.name != "loop" for op in x.walk()))
     if max(map(_floats_held, loops), default=0) > _FEW_FLOATS:
         return MOST_THREADS // 4
     return MOST_THREADS // 2 if has_vectors else MOST_THREADS

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from refluent.compiler.derivatives.activity import Activity
@@ -37,6 +37,17 @@ def forward(
     b = _Forward(activity, shadows)
     added = [shadow for shadow in shadows.values() if shadow.space is Space.GLOBAL]
     return replace(b.run(function), params=(*function.params, *added, b.locks)), shadows, b.locks
+
+
+def tangents_of_results(
+    function: Function, direction: Mapping[Value, Value], results: Values
+) -> Function:
+    """For a function that writes only its own local arrays: adds the tangents of some results."""
+    activity = Activity(function, direction, results)
+    b = _Forward(activity, {x: companion(x, "d") for x in function.arrays() if x in activity})
+    b.tangents |= direction
+    b.block.results = (*b.inline(function.body), *map(b.tangent, results))
+    return replace(function, body=b.block)
 
 
 class _Forward(Rewriter):

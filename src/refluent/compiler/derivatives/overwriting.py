@@ -44,6 +44,7 @@ from refluent.compiler.terms import Term
 
 _LARGEST_SLICE = 64
 _MOST_NEIGHBOURS = 26
+_MOST_WORK = 320  # For all neighbours. Beyond this the atomics are cheaper.
 
 
 def scatter_to_gather(
@@ -89,6 +90,8 @@ class _Gathering(Rewriter):
             ):
                 return False
             neighbours.append((shift, part))
+        if sum(size(part) for _, part in neighbours) > _MOST_WORK:
+            return False
         self.sites |= sites
         self.totals |= totals
         self.neighbours += neighbours

@@ -18,7 +18,7 @@ from refluent.compiler.derivatives.replay import FirstRun, Memory, Recomputation
 from refluent.compiler.derivatives.rules import active_operands, times_partial, total
 from refluent.compiler.derivatives.shadows import Scatter, Shadows
 from refluent.compiler.derivatives.shuffles import unshuffle
-from refluent.compiler.ir import Array, Block, Function, Op, Space, Value
+from refluent.compiler.ir import Array, Block, Const, Function, Op, Space, Value
 from refluent.compiler.operations import BLOCK_COLLECTIVES, COLLECTIVES, WRITES
 from refluent.compiler.passes.promote import promote
 from refluent.compiler.passes.rewrite import Values, zero
@@ -63,6 +63,16 @@ def reverse(
     added = parameters(shadows.arrays), parameters(memory.copies), parameters(shadows.winners)
     params = (*function.params, *(new for arrays in added for new in arrays.values()))
     return Reversed(promote(replace(function, params=params, body=b.block)), *added, b.originals)
+
+
+def cotangents_of_parameters(function: Function, inputs: Values) -> Function:
+    """For a function with no loops or writes: adds the gradient of its one result."""
+    activity, (result,) = Activity(function, inputs, function.body.results), function.body.results
+    b = _Sweep(FirstRun(Memory(function, {})), activity, Shadows(function, activity))
+    (value,) = b.inline(function.body)
+    found = b.sweep(function.body, b.seeded([result], [Const(result.type, 1)]))
+    b.block.results = (value, *(found.get(x) or zero(x.type) for x in inputs))
+    return replace(function, body=b.block)
 
 
 class _Sweep(Recomputation):

@@ -5,28 +5,34 @@ from __future__ import annotations
 import numbers
 import operator
 from collections.abc import Callable
-from functools import reduce
+from dataclasses import is_dataclass
+from functools import partial, reduce
 from typing import Any, TypeGuard
 
+import numpy as np
+
 from refluent.compiler.dtypes import BOOL, F64, I64, U64, DType
-from refluent.compiler.frontend import methods
+from refluent.compiler.frontend import methods, small
 from refluent.compiler.frontend.emitter import Emitter
 from refluent.compiler.frontend.extremes import is_never_nan
 from refluent.compiler.frontend.items import (
     ONE,
     ZERO,
+    ArrayView,
     Complex,
     Item,
     Narrow,
     NarrowKind,
     Number,
     Range,
+    Small,
     Static,
     Whole,
+    class_of,
     is_tuple,
     noun,
 )
-from refluent.compiler.frontend.joins import select
+from refluent.compiler.frontend.joins import load, select
 from refluent.compiler.frontend.numbers import (
     WEAK,
     WholeKind,
@@ -76,6 +82,12 @@ _NEGATIVE_POWER = Fault(
 def truth(e: Emitter, item: Item) -> Value:
     if isinstance(item, Complex):
         return compare(e, "ne", item, ZERO)
+    if isinstance(item, Small):
+        if len(item.elements) > 1:
+            raise e.error(
+                f"The truth of {noun(item)} is ambiguous.", "Use its any() or all(), or np.where."
+            )
+        return truth(e, item.elements[0])
     if isinstance(item, Static):
         return methods.evaluated(e, bool, item) or TRUE
     for name in ("__bool__", "__len__"):
@@ -91,6 +103,9 @@ def unary(e: Emitter, name: str, item: Item) -> Any:
     method = "__invert__" if name == "not" else f"__{name}__"
     if (result := methods.special(e, item, method)) is not None:
         return result
+    if small.is_array(item):
+        return small.elementwise(e, partial(unary, e, name), item)
+    item = scalar(e, item)
     if name == "not" and (flags := methods.of_flags(e, method, item)):
         return flags
     if isinstance(item, Complex) and name != "not":
@@ -133,13 +148,14 @@ def _narrow_unary(e: Emitter, name: str, x: Narrow) -> Narrow:
 def binary(e: Emitter, name: str, left: Item, right: Item, in_place: bool = False) -> Any:
     if (result := methods.arithmetic(e, name, left, right, in_place)) is not None:
         return result
+    if name == "matmul":
+        return matrix_product(e, small.values(e, left), small.values(e, right))
+    if small.is_array(left) or small.is_array(right):
+        return small.elementwise(e, partial(_of_elements, e, name), left, right)
+    left, right = scalar(e, left), scalar(e, right)
     if name == "divmod":
         left, right = number(e, left), number(e, right)
         return binary(e, "floordiv", left, right), binary(e, "mod", left, right)
-    if name == "matmul":
-        raise e.error(
-            "`@` is not part of the kernel language.", "Write the product as a loop over elements."
-        )
     if isinstance(left, Complex) or isinstance(right, Complex):
         return _complex(e, name, as_complex(e, left), right)
     if isinstance(left, tuple) and isinstance(right, tuple) and name == "add":
@@ -171,6 +187,39 @@ def binary(e: Emitter, name: str, left: Item, right: Item, in_place: bool = Fals
         y = e.check(y, e.apply("ne", y, 0), _ZERO_DIVISION)
     result = e.apply(name, x, y)
     return _whole(e, name, result, a, b) if isinstance(kind, WholeKind) else result
+
+
+def scalar(e: Emitter, item: Item) -> Item:
+    """A 0-d array is read."""
+    return load(e, item) if isinstance(item, ArrayView) and not item.shape else item
+
+
+def _of_elements(e: Emitter, name: str, a: Item, b: Item) -> Item:
+    """Unlike Python's, NumPy's booleans stay booleans."""
+    are_bools = all(isinstance(x, Value) and x.type is BOOL for x in (a, b))
+    return binary(e, {"add": "or", "mul": "and"}.get(name, name) if are_bools else name, a, b)
+
+
+def matrix_product(e: Emitter, left: Small, right: Small) -> Item:
+    """`left @ right`."""
+    rows, columns = small.places(left), small.places(right)
+    try:
+        shape = small.checked_shape(e, np.matmul(rows, columns).shape)
+    except ValueError:
+        raise e.error(
+            f"Arrays of the shapes {left.shape} and {right.shape} have no matrix product.",
+            "The last axis of the first must match the rows of the second. For numbers use *.",
+        ) from None
+    columns = columns[:, None] if columns.ndim == 1 else columns
+    spread = np.broadcast_arrays(
+        np.atleast_2d(rows)[..., None, :], columns.swapaxes(-1, -2)[..., None, :, :]
+    )
+    sums = []
+    for row, column in zip(*(x.reshape(-1, left.shape[-1]) for x in spread), strict=True):
+        pairs = zip(row, column, strict=True)
+        terms = [_of_elements(e, "mul", left.elements[i], right.elements[j]) for i, j in pairs]
+        sums.append(reduce(partial(_of_elements, e, "add"), terms))
+    return small.new(e, shape, sums)
 
 
 def _unsigned(e: Emitter, name: str, a: Narrow, b: Number) -> Narrow:
@@ -284,7 +333,7 @@ def _multiply_out(e: Emitter, base: Number | Complex, n: int) -> Item:
     if n < 0:
         return _multiply_out(e, binary(e, "div", ONE, base), -n)
     if n == 0:  # A 1 of the base's own kind.
-        return ONE if isinstance(base, Complex) else _like(e, 1, base)
+        return ONE if isinstance(base, Complex) else like(e, 1, base)
     if n == 1:
         return base
     half = _multiply_out(e, base, n // 2)
@@ -292,7 +341,7 @@ def _multiply_out(e: Emitter, base: Number | Complex, n: int) -> Item:
     return binary(e, "mul", square, base) if n % 2 else square
 
 
-def _like(e: Emitter, value: int, x: Number) -> Number:
+def like(e: Emitter, value: int, x: Number) -> Number:
     kind = common_kind(x, at_least=I64)
     if isinstance(kind, DType):
         return Const(kind, value)
@@ -348,6 +397,9 @@ def _complex(e: Emitter, name: str, z: Complex, right: Item) -> Item:
 def comparison(e: Emitter, name: str, left: Item, right: Item) -> Item:
     """`lt`, `le`, `gt`, `ge`, `eq` or `ne`. One of the user's methods may give anything."""
     result = methods.comparison(e, name, left, right)
+    is_numeric = not isinstance(left, Static) and not isinstance(right, Static)
+    if result is None and is_numeric and (small.is_array(left) or small.is_array(right)):
+        return small.elementwise(e, partial(_compare, e, name), left, right)
     return _compare(e, name, left, right) if result is None else result
 
 
@@ -394,6 +446,8 @@ def _equal_objects(e: Emitter, a: Item, b: Item) -> Value | None:
         a, b = as_complex(e, a), as_complex(e, b)
     if not isinstance(a, tuple) or not isinstance(b, tuple):
         return None
+    if any(map(is_dataclass, classes := {class_of(a), class_of(b)})) and len(classes) > 1:
+        return FALSE
     if len(a) != len(b):
         return FALSE
     return _every(e, [compare(e, "eq", x, y) for x, y in zip(a, b, strict=True)])

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections import namedtuple
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from refluent.compiler.dtypes import I64, DType
-from refluent.compiler.frontend import host, methods, views
+import numpy as np
+
+from refluent.compiler.dtypes import F64, I64, DType
+from refluent.compiler.frontend import host, methods, small, views
 from refluent.compiler.frontend.emitter import Emitter
 from refluent.compiler.frontend.function import DeviceFunction
 from refluent.compiler.frontend.intrinsics import FUNCTIONS, Intrinsic, substitute
@@ -23,12 +25,13 @@ from refluent.compiler.frontend.items import (
     Member,
     NamedFields,
     Number,
+    Small,
     Static,
     noun,
 )
-from refluent.compiler.frontend.joins import pick
+from refluent.compiler.frontend.joins import is_complex, part_of, pick
 from refluent.compiler.frontend.numbers import float_type, is_real, number_kind
-from refluent.compiler.frontend.objects import MISSING, is_overridden
+from refluent.compiler.frontend.objects import MISSING, field_names, is_overridden
 from refluent.compiler.ir import Const, Value
 
 _FIELD: Any = type(namedtuple("Example", "field").field)  # type: ignore[attr-defined]
@@ -52,6 +55,10 @@ def attribute(e: Emitter, item: Item, name: str) -> Item:
         return host.attribute(e, item.obj, name)
     if isinstance(item, NamedFields) and (found := _of_record(e, item, name)) is not None:
         return found
+    if isinstance(item, ArrayView | Small) and name in ("real", "imag", "dtype"):
+        return _of_numbers(e, item, name)
+    if isinstance(item, Small) and name in ("shape", "size", "ndim", "T", "flat"):
+        return _of_small(e, item, name)
     if isinstance(item, ArrayView) and name in _OF_ARRAYS:
         return _OF_ARRAYS[name](e, item)
     if isinstance(item, Complex) and name in item._fields:
@@ -67,10 +74,33 @@ def attribute(e: Emitter, item: Item, name: str) -> Item:
     if item is UNSET:
         return item
     remedy = substitute(name) or "Remove it, or compute it before the launch and pass it in."
-    if isinstance(item, ArrayView):
+    if isinstance(item, ArrayView | Small):
         calls = [x.removeprefix("method.") for x in FUNCTIONS if x.startswith("method.")]
         remedy = f"An array has: {', '.join([*_OF_ARRAYS, *calls])}."
     raise e.error(f"In a kernel, {noun(item)} has no attribute `{name}`.", remedy)
+
+
+def _of_small(e: Emitter, array: Small, name: str) -> Item:
+    if name in ("T", "flat"):
+        return small.rearranged(e, array, np.transpose if name == "T" else np.ravel)
+    if name == "shape":
+        return tuple([Const(I64, n) for n in array.shape])
+    return Const(I64, array.ndim if name == "ndim" else len(array.elements))
+
+
+def _of_numbers(e: Emitter, array: ArrayView | Small, name: str) -> Item:
+    """The `real`, `imag` or `dtype` of an array that may be complex."""
+    is_pair = (
+        isinstance(array.elements[0], Complex) if isinstance(array, Small) else is_complex(array)
+    )
+    if name == "dtype":
+        dtype = small.dtype_of(e, array.elements) if isinstance(array, Small) else _dtype(e, array)
+        return Static((np.complex128 if dtype is F64 else np.complex64) if is_pair else dtype)
+    if not is_pair:
+        return array if name == "real" else FUNCTIONS["numpy.zeros_like"](e, array)
+    if isinstance(array, ArrayView):
+        return part_of(array, name == "imag")
+    return replace(array, elements=tuple([getattr(z, name) for z in array.elements]))
 
 
 def _of_record(e: Emitter, record: NamedFields, name: str) -> Item | None:
@@ -78,6 +108,8 @@ def _of_record(e: Emitter, record: NamedFields, name: str) -> Item | None:
         raise e.error(
             f"A kernel cannot follow {record.cls.__name__}.__getattribute__.", "Use properties."
         )
+    if is_dataclass(record.cls) and name in (names := field_names(record.cls)):
+        return record[names.index(name)]
     if name == "__class__":
         return Static(record.cls)
     if methods.lookup(e, record.cls, name) is MISSING:

@@ -108,7 +108,7 @@ def _moved(e: Emitter, root: Array, keeper: Array, slot: Value, view: ArrayView)
             start = e.product(root.shape) * slot + window.starts[0]
             return replace(window, root=keeper, starts=(start.value,))
         moves = tuple(None if axis is None else axis + 1 for axis in window.moves)
-        return Window(keeper, (slot, *window.starts), moves, window.steps)
+        return replace(window, root=keeper, starts=(slot, *window.starts), moves=moves)
 
     def alone(k: int) -> ArrayView:
         window = view.windows[k]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -29,6 +29,7 @@ class Caller(Protocol):
     ) -> Item: ...
     def method(self, item: Item, name: str) -> Item: ...
     def lift(self, obj: Any, name: str) -> Item: ...
+    def attribute(self, item: Item, name: str) -> Item: ...
     def truth(self, item: Item) -> Value: ...
 
 
@@ -54,6 +55,13 @@ class Emitter(Builder):
         self.carried: dict[Hashable, dict[str, Any]] = {}  # What each loop was found to carry.
         self.declared: list[Array] = []  # The local arrays so far.
         self.occurrences: Counter[Hashable] = Counter()
+        self.sizes: set[Value] = set()  # Of the arguments, where `sizes` could have them fixed.
+        self.fixed_sizes: Mapping[Value, int] = {}
+        # The origins of small arrays that must be in memory, and of those that are found to be so.
+        self.writable: frozenset[Hashable] = frozenset()
+        self.written: set[Hashable] = set()
+        # Arrays that were read earlier than in Python, and the origins that would avoid that.
+        self.read_early: dict[Array, set[Hashable]] = defaultdict(set)
         self.twins: list[tuple[Op, Value]] = []  # Weak float32 operations and their doubles.
 
     def error(self, reason: str, remedy: str) -> CompileError:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import ast
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from refluent.compiler.dtypes import BOOL
-from refluent.compiler.frontend import arithmetic, host, sequences, syntax
+from refluent.compiler.frontend import arithmetic, host, sequences, small, syntax
 from refluent.compiler.frontend.attributes import attribute
 from refluent.compiler.frontend.emitter import Emitter
-from refluent.compiler.frontend.items import NONE, Item, Slice, Static, Text
+from refluent.compiler.frontend.items import NONE, Item, Series, Slice, Static, Text
 from refluent.compiler.frontend.numbers import literal
 from refluent.compiler.frontend.scope import Scope
 from refluent.compiler.ir import FALSE, TRUE, Block, Const, Value
@@ -49,6 +49,9 @@ class Expressions(ABC):
 
     @abstractmethod
     def closure(self, node: ast.FunctionDef | ast.Lambda) -> Item: ...
+
+    @abstractmethod
+    def bind(self, target: ast.expr, item: Item) -> None: ...
 
     def visit(self, node: ast.expr | ast.stmt) -> Any:
         e, outer = self.e, self.e.position
@@ -129,10 +132,58 @@ class Expressions(ABC):
         return Slice(*[self.visit(x) if x else NONE for x in (node.lower, node.upper, node.step)])
 
     def _subscript(self, node: ast.Subscript) -> Item:
-        item, key = self.visit(node.value), self.visit(node.slice)
+        item, key = self.visit(node.value), self.key(node.slice)
         if isinstance(item, Static) and isinstance(item.value, dict):
             return host.entry(self.e, item.value, key)
         return sequences.subscript(self.e, item, key)
+
+    def key(self, node: ast.expr) -> Item:
+        """In an index, a list means an array."""
+        if isinstance(node, ast.Tuple) and any(isinstance(x, ast.List) for x in node.elts):
+            return tuple(map(self.key, node.elts))
+        item = self.visit(node)
+        return small.values(self.e, item) if isinstance(node, ast.List) else item
+
+    def _listcomp(self, node: ast.ListComp | ast.GeneratorExp) -> Item:
+        """Unrolled. A generator's length need not be known, if it has one plain `for`."""
+        e, first = self.e, node.generators[0]
+        names = syntax.assigned_names([x.target for x in node.generators])
+        source = sequences.series(e, self.visit(first.iter))
+
+        def elements(depth: int, source: Item) -> Iterator[Item]:
+            clause, is_last = node.generators[depth], depth + 1 == len(node.generators)
+            for k, item in enumerate(sequences.elements(e, source)):
+                with e.visiting((clause, k)):
+                    self.bind(clause.target, item)
+                    if not all(map(self._constant_test, clause.ifs)):
+                        continue
+                    if is_last:
+                        yield self.visit(node.elt)
+                    else:
+                        yield from elements(depth + 1, self.visit(node.generators[depth + 1].iter))
+
+        def element(k: Value) -> Item:
+            with self.scope.private(names):
+                self.bind(first.target, source.at(k))
+                return self.visit(node.elt)
+
+        is_plain = (
+            isinstance(node, ast.GeneratorExp) and len(node.generators) == 1 and not first.ifs
+        )
+        if is_plain and not isinstance(source.count, Const):
+            return Series(source.count, element)
+        with self.scope.private(names):
+            return e.bounded(tuple(elements(0, source)))
+
+    _generatorexp = _listcomp
+
+    def _constant_test(self, node: ast.expr) -> bool:
+        if not isinstance(holds := self.test(node), Const):
+            raise self.e.error(
+                "The length of a comprehension must be known while compiling.",
+                "Move the test into the element, as in `x if keep else 0`.",
+            )
+        return bool(holds.value)
 
     def _unaryop(self, node: ast.UnaryOp) -> Item:
         if isinstance(node.op, ast.Not):

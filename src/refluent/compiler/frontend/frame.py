@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,20 +14,40 @@ from typing import Any
 
 from refluent.compiler.errors import CompileError, Position, RaceError
 from refluent.compiler.frontend import (
+    adjoints,
     arithmetic,
     attributes,
+    gradients,
     host,
     methods,
     rules,
     sequences,
+    small,
     syntax,
 )
 from refluent.compiler.frontend.emitter import OPERATIONS_PER_CALL, Emitter
 from refluent.compiler.frontend.function import DeviceFunction
-from refluent.compiler.frontend.intrinsics import FUNCTIONS, Intrinsic, Routine, substitute
+from refluent.compiler.frontend.intrinsics import (
+    FUNCTIONS,
+    Intrinsic,
+    Routine,
+    is_elementwise,
+    substitute,
+)
 from refluent.compiler.frontend.intrinsics.python import to_float
-from refluent.compiler.frontend.items import NONE, UNSET, Invocation, Item, Static, noun, rebuild
-from refluent.compiler.frontend.numbers import cast
+from refluent.compiler.frontend.items import (
+    NONE,
+    UNSET,
+    ZERO,
+    Complex,
+    Invocation,
+    Item,
+    Static,
+    is_tuple,
+    noun,
+    rebuild,
+)
+from refluent.compiler.frontend.numbers import cast, constant_integer
 from refluent.compiler.frontend.objects import (
     MISSING,
     as_dtype,
@@ -132,6 +153,9 @@ class Frame(Statements):
     def method(self, item: Item, name: str) -> Item:
         return attributes.method(self.e, item, name)
 
+    def attribute(self, item: Item, name: str) -> Item:
+        return attributes.attribute(self.e, item, name)
+
     def lift(self, obj: Any, name: str) -> Item:
         return host.lift(self.e, obj, name)
 
@@ -158,15 +182,23 @@ class Frame(Statements):
         if obj is iter and self.name == "__iter__" and len(arguments) == 1:
             return sequences.series(e, arguments[0])  # Elsewhere it would have to keep its place.
         name = obj.path if isinstance(obj, Intrinsic) else qualified_name(obj)
+        if obj is gradients.grad or obj is gradients.value_and_grad:
+            return self._gradient_of(obj, *arguments, **keywords)
+        if name in FUNCTIONS and is_elementwise(name):
+            return self._call_elementwise(name, arguments, keywords)
         if name in FUNCTIONS:
             return self._call_intrinsic(name, FUNCTIONS[name], arguments, keywords)
         if not isinstance(obj, str) and (dtype := as_dtype(obj)):
             if len(arguments) != 1 or keywords:
                 raise e.error("A cast takes one number.", f"Write {dtype.value}(x).")
             (x,) = arguments
+            if small.is_array(x):
+                return FUNCTIONS["numpy.array"](e, x, function)
             return cast(e, number(e, to_float(e, x) if isinstance(x, Static) else x), dtype)
         if isinstance(obj, type) and issubclass(obj, tuple):
             return self._construct(obj, arguments, keywords)
+        if isinstance(obj, type) and dataclasses.is_dataclass(obj):
+            return self._construct_dataclass(obj, arguments, keywords)
         if isinstance(obj, FunctionType) and str(obj.__module__).startswith("namedtuple_"):
             return self._fill_fields(obj, arguments, keywords)
         if plain := python_function(obj):
@@ -183,6 +215,8 @@ class Frame(Statements):
         obj = function.value if isinstance(function, Static) else None
         if isinstance(obj, DeviceFunction):
             return self._call_device_function(obj, arguments, keywords)
+        if isinstance(obj, gradients.DeviceGradient):
+            return gradients.call(self.e, obj, arguments, keywords)
         if isinstance(obj, Closure):
             return self._call_closure(obj, arguments, keywords)
         if isinstance(obj, MethodType):
@@ -199,6 +233,48 @@ class Frame(Statements):
         if is_overridden(cls, "__init__"):
             self.call(self.method(record, "__init__"), arguments, keywords)
         return record
+
+    def _construct_dataclass(self, cls: Any, arguments: Sequence[Item], keywords: Keywords) -> Item:
+        fields = {field.name: field for field in dataclasses.fields(cls)}
+        signature = inspect.signature(cls)
+        if is_overridden(cls, "__init__") or signature.parameters.keys() != fields.keys():
+            raise self.e.error(
+                f"A kernel can make a {cls.__name__} only if it takes exactly its fields.",
+                "Make it outside the kernel, or remove its __init__ and its fields with init=False.",
+            )
+
+        def default(name: str) -> Item:
+            factory = fields[name].default_factory
+            if factory is dataclasses.MISSING:
+                return self.lift(fields[name].default, name)
+            return self.call(Static(factory), (), {})
+
+        given = self._match(cls.__name__, signature, arguments, keywords, default)
+        record = self.e.bounded(rebuild(cls, [given[name] for name in fields]))
+        methods.special(self.e, record, "__post_init__")
+        return record
+
+    def _gradient_of(self, make: Any, /, f: Item = NONE, argnums: Item = ZERO) -> Item:
+        role = "Each of argnums"
+        if isinstance(argnums, tuple):
+            return Static(make(f, tuple([constant_integer(self.e, x, role) for x in argnums])))
+        return Static(make(f, constant_integer(self.e, argnums, role)))
+
+    def _call_elementwise(self, name: str, arguments: Sequence[Item], keywords: Keywords) -> Item:
+        def of_numbers(*numbers: Item) -> Item:
+            given = dict(zip(keywords, numbers[len(arguments) :], strict=True))
+            own = (
+                name.replace("numpy.", "cmath.")
+                if numbers and isinstance(numbers[0], Complex)
+                else name
+            )
+            own = own if own in FUNCTIONS else name
+            return self._call_intrinsic(own, FUNCTIONS[own], numbers[: len(arguments)], given)
+
+        operands = [arithmetic.scalar(self.e, x) for x in (*arguments, *keywords.values())]
+        if any(small.is_array(x) or is_tuple(x) for x in operands):
+            return small.elementwise(self.e, of_numbers, *operands)
+        return of_numbers(*operands)
 
     def _fill_fields(
         self, new: FunctionType, arguments: Sequence[Item], keywords: Keywords
@@ -260,6 +336,8 @@ class Frame(Statements):
         given = frame.match_arguments(arguments, keywords)
         if isinstance(function, Routine):
             return self._inline(frame, given, may_recur=True)
+        if e.bindings.watch(function, "adjoint", partial(getattr, function, "adjoint_rule")):
+            return self._call_with_adjoint(frame, given)
         result = self._inline(frame, given)
         rule = e.bindings.watch(function, "rule", partial(getattr, function, "rule"))
         if rule is None:
@@ -277,6 +355,20 @@ class Frame(Statements):
         result = rules.attach(e, result, values, slopes, body, e.declared[declared:])
         e.position = outer
         return result
+
+    def _call_with_adjoint(self, frame: Frame, given: Keywords) -> Item:
+        rule = frame.function.adjoint_rule
+        assert rule is not None
+
+        def apply(*arguments: Item) -> Item:
+            inner = Frame(self.e, rule, self)
+            with self.e.visiting(("adjoint", self.e.occurrence("adjoint"))):
+                return self._inline(inner, inner.match_arguments(arguments, {}), may_recur=True)
+
+        start, depth = len(self.e.block.ops), sum(x.function is rule for x in self._stack())
+        result = self._inline(frame, given)
+        body = Block(ops=self.e.block.ops[start:])
+        return adjoints.attach(self.e, result, tuple(given.values()), body, apply, depth)
 
     def _stack(self) -> list[Frame]:
         return [self, *self.caller._stack()] if self.caller else [self]

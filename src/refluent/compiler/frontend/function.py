@@ -45,6 +45,7 @@ class DeviceFunction:
         functools.update_wrapper(cast(Any, self), py_func, updated=())
         self.py_func: FunctionType = py_func
         self.rule: DeviceFunction | None = None
+        self.adjoint_rule: DeviceFunction | None = None
         self._lines = source.current_lines(py_func)
         self._parsed: tuple[CodeType, Definition] | None = None
 
@@ -62,6 +63,25 @@ class DeviceFunction:
         ...     return 1.0, None
         """
         self.rule = rule if isinstance(rule, DeviceFunction) else DeviceFunction(rule)
+        self.adjoint_rule = None
+        return rule
+
+    def adjoint(self, rule: Rule) -> Rule:
+        """Decorates this function's own derivative in reverse form. It serves forward mode too.
+
+        `rule(cotangent, result, *arguments)` gives a cotangent for each argument, bare if there is
+        one, or `None` for a constant. Results and arguments may be small arrays.
+
+        >>> @simt.jit
+        ... def solve(A, b):
+        ...     return np.linalg.solve(A, b)
+        >>> @solve.adjoint
+        ... def solve_adjoint(dx, x, A, b):
+        ...     db = np.linalg.solve(A.T, dx)
+        ...     return -np.outer(db, x), db
+        """
+        self.adjoint_rule = rule if isinstance(rule, DeviceFunction) else DeviceFunction(rule)
+        self.rule = None
         return rule
 
     @property

@@ -6,7 +6,7 @@ tuple of items. Everything else is one of the classes here, and none of them rea
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -93,6 +93,7 @@ class Window:
     starts: tuple[Value, ...]
     moves: tuple[int | None, ...]
     steps: tuple[Value, ...]
+    is_complex: bool = False  # If so, the last coordinate chooses the real or the imaginary part.
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +108,24 @@ class ArrayView:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+
+@dataclass(frozen=True, slots=True)
+class Small:
+    """A vector or a matrix as numbers, row by row. `origins` say where it may have been made."""
+
+    shape: tuple[int, ...]
+    elements: tuple[Any, ...]
+    origins: frozenset[Hashable] = frozenset()
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def row(self, k: int) -> Any:
+        size = len(self.elements) // self.shape[0]
+        elements = self.elements[k * size : (k + 1) * size]
+        return Small(self.shape[1:], elements, self.origins) if self.ndim > 1 else elements[0]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -173,7 +192,16 @@ class Conflict:
 
 Number: TypeAlias = Value | Narrow | Member | WeakFloat | Whole
 Item: TypeAlias = (
-    Number | ArrayView | Static | Range | Series | Slice | Invocation | Conflict | tuple[Any, ...]
+    Number
+    | ArrayView
+    | Small
+    | Static
+    | Range
+    | Series
+    | Slice
+    | Invocation
+    | Conflict
+    | tuple[Any, ...]
 )
 
 
@@ -211,6 +239,8 @@ def noun(item: Item) -> str:
             return f"a tuple of {len(item)}"
         case ArrayView():
             return f"a {item.ndim}-d array"
+        case Small():
+            return f"an array of shape {item.shape}"
         case Static(None):
             return "None"
         case Static(value):

@@ -1,16 +1,18 @@
 """Where paths meet: the kind that holds two items, and items as flat lists of IR values.
 
 A kind is `None` for a variable that is not assigned, a `NumberKind`, a `TupleType`, a `ViewKind`,
-or a `Static` or `Conflict` itself.
+a `SmallKind`, or a `Static` or `Conflict` itself.
 """
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
-from itertools import repeat
+from functools import reduce
+from itertools import product, repeat
 from typing import Any, TypeAlias
 
 from refluent.compiler.dtypes import BOOL, F32, F64, I64, DType
@@ -25,6 +27,7 @@ from refluent.compiler.frontend.items import (
     Narrow,
     NarrowKind,
     Number,
+    Small,
     Static,
     WeakFloat,
     Whole,
@@ -46,7 +49,7 @@ from refluent.compiler.frontend.numbers import (
     promote,
 )
 from refluent.compiler.frontend.objects import has_own_operators
-from refluent.compiler.ir import FALSE, TRUE, Block, Const, Value
+from refluent.compiler.ir import FALSE, TRUE, Array, Block, Const, Value
 
 Fixed: TypeAlias = tuple[Value | None, ...]  # The values that all paths agree on; None elsewhere.
 
@@ -66,7 +69,17 @@ class ViewKind:
     windows: dict[Any, Fixed]
 
 
-Kind: TypeAlias = NumberKind | TupleType | ViewKind | Static | Conflict | None
+@dataclass(frozen=True, slots=True)
+class SmallKind:
+    """`roots` are those of the views that it has met, whose elements are read where paths join."""
+
+    shape: tuple[int, ...]
+    element: Kind
+    origins: frozenset[Hashable]
+    roots: frozenset[Array] = frozenset()
+
+
+Kind: TypeAlias = NumberKind | TupleType | ViewKind | SmallKind | Static | Conflict | None
 
 
 class Unread(Enum):
@@ -85,6 +98,8 @@ def kind_of(item: Item | None) -> Kind:
         return number_kind(item)
     if isinstance(item, tuple):
         return TupleType(class_of(item), tuple(map(kind_of, item)))
+    if isinstance(item, Small):
+        return SmallKind(item.shape, reduce(join, map(kind_of, item.elements)), item.origins)
     if isinstance(item, ArrayView):
         sizes = {size for window in item.windows for size in window.root.shape}
 
@@ -102,7 +117,7 @@ def _layouts(view: ArrayView) -> dict[Hashable, Window]:
     seen: Counter[Hashable] = Counter()
     layouts: dict[Hashable, Window] = {}
     for window in view.windows:
-        layout = (window.root, len(window.starts), window.moves)
+        layout = (window.root, len(window.starts), window.moves, window.is_complex)
         seen[layout] += 1
         layouts[(*layout, seen[layout])] = window
     return layouts
@@ -118,6 +133,8 @@ def join(a: Kind, b: Kind) -> Kind:
         return b
     if isinstance(a, ViewKind) and isinstance(b, ViewKind) and len(a.shape) == len(b.shape):
         return _join_views(a, b)
+    if joined := _join_small(a, b) or _join_small(b, a):
+        return joined
     a, b = _as_scalar(a), _as_scalar(b)
     if isinstance(a, NumberKind) and isinstance(b, NumberKind):
         return promote(a, b)
@@ -126,6 +143,19 @@ def join(a: Kind, b: Kind) -> Kind:
         cls = a.cls if a.cls is b.cls else tuple
         return TupleType(cls, tuple(map(join, a.elements, b.elements)))
     return Conflict(f"is {_noun(a)} on one path and {_noun(b)} on another")
+
+
+def _join_small(a: Kind, b: Kind) -> Kind:
+    if isinstance(a, SmallKind) and isinstance(b, ViewKind) and len(b.shape) == len(a.shape):
+        if any(
+            isinstance(n, Const) and n.value != m for n, m in zip(b.shape, a.shape, strict=True)
+        ):
+            return None
+        roots = frozenset(root for root, *_ in b.windows)
+        b = SmallKind(a.shape, _as_scalar(replace(b, shape=())), frozenset(), roots)
+    if not (isinstance(a, SmallKind) and isinstance(b, SmallKind) and a.shape == b.shape):
+        return None
+    return SmallKind(a.shape, join(a.element, b.element), a.origins | b.origins, a.roots | b.roots)
 
 
 def _are_alike(a: TupleType, b: TupleType) -> bool:
@@ -161,8 +191,10 @@ def _as_scalar(kind: Kind) -> Kind:
         return kind
     scalar: NumberKind = BOOL
     for root, *_ in kind.windows:
-        scalar = promote(scalar, element_kind(root.dtype))
-    return scalar
+        is_weak = root.data is not None and root.dtype is F64
+        scalar = promote(scalar, WEAK if is_weak else element_kind(root.dtype))
+    is_pair = any(layout[3] for layout in kind.windows)
+    return TupleType(Complex, (scalar, scalar)) if is_pair else scalar
 
 
 def _as_complex(kind: Kind, like: Kind) -> Kind:
@@ -177,7 +209,18 @@ def _noun(kind: Kind) -> str:
 
 def flatten(e: Emitter, item: Any, kind: Kind) -> list[Value]:
     """The IR values of `item` as a `kind`. One that is not assigned gives zeros."""
+    if isinstance(kind, SmallKind):
+        elements = item.elements if isinstance(item, Small) else [None] * math.prod(kind.shape)
+        if isinstance(item, ArrayView):
+            for size, n in zip(item.shape, kind.shape, strict=True):
+                message = f"an axis has {{}} elements on one path, and {n} on another"
+                e.require(e.apply("eq", size, n), ValueError, message, size)
+            elements = load_all(e, item, kind.shape)
+        for root in kind.roots:
+            e.read_early[root] |= kind.origins
+        return [value for x in elements for value in flatten(e, x, kind.element)]
     if isinstance(kind, TupleType):
+        item = load(e, item) if isinstance(item, ArrayView) else item
         if not isinstance(item, tuple):
             item = (item, *[None] * len(kind.elements))[: len(kind.elements)]
         pairs = zip(item, kind.elements, strict=True)
@@ -231,11 +274,15 @@ def build(kind: Kind, values: Iterator[Value]) -> Any:
             return Whole(next(values), build(real, values))
         case TupleType(cls, elements):
             return rebuild(cls, [build(x, values) for x in elements])
+        case SmallKind(sizes, each, origins):
+            return Small(
+                sizes, tuple([build(each, values) for _ in range(math.prod(sizes))]), origins
+            )
         case ViewKind():
             shape, windows = filled(kind.shape), []
-            for (root, rank, moves, _), fixed in kind.windows.items():
+            for (root, rank, moves, is_pair, _), fixed in kind.windows.items():
                 numbers = filled(fixed)
-                windows.append(Window(root, numbers[:rank], moves, numbers[rank:]))
+                windows.append(Window(root, numbers[:rank], moves, numbers[rank:], is_pair))
             selector = next(values) if len(windows) > 1 else ZERO
             return ArrayView(kind.name, shape, tuple(windows), selector)
     return WeakFloat(next(values), next(values)) if kind is WEAK else kind
@@ -324,7 +371,41 @@ def access(e: Emitter, view: ArrayView, action: Callable[[Any, Sequence[Value]],
     return pick(e, view.selector, len(view.windows), within)
 
 
-def load(e: Emitter, view: ArrayView) -> Number:
+def is_complex(view: ArrayView) -> bool:
+    return any(window.is_complex for window in view.windows)
+
+
+def part_of(view: ArrayView, part: int) -> ArrayView:
+    """The real part of a complex view, or with 1 the imaginary part."""
+    windows = (
+        replace(x, starts=(*x.starts[:-1], Const(I64, part)), is_complex=False)
+        for x in view.windows
+    )
+    return replace(view, windows=tuple(windows))
+
+
+def load_all(e: Emitter, view: ArrayView, shape: Sequence[int]) -> tuple[Any, ...]:
+    """Row by row, of a view that has this shape."""
+
+    def moved(window: Window, point: Sequence[int]) -> Window:
+        starts = list(window.starts)
+        for move, step, index in zip(window.moves, window.steps, point, strict=True):
+            if move is not None and index:
+                starts[move] = e.apply("add", starts[move], e.apply("mul", step, index))
+        return replace(window, starts=tuple(starts), moves=(), steps=())
+
+    return tuple(
+        load(e, replace(view, shape=(), windows=tuple([moved(x, point) for x in view.windows])))
+        for point in product(*map(range, shape))
+    )
+
+
+def load(e: Emitter, view: ArrayView) -> Any:
+    if is_complex(view):
+        if not all(window.is_complex for window in view.windows):
+            raise e.error(f"{view.name} is complex on only some paths.", "Use two variables.")
+        return Complex(load(e, part_of(view, 0)), load(e, part_of(view, 1)))
+
     def read(root: Any, indices: Sequence[Value]) -> Number:
         if root.data is None:
             return element(e.load(root, indices), root.dtype)

@@ -18,6 +18,7 @@ from refluent.compiler.frontend.items import (
     Whole,
     noun,
 )
+from refluent.compiler.frontend.sizes import ask_for
 from refluent.compiler.ir import Const, Value
 
 
@@ -144,10 +145,13 @@ def constant(x: Item) -> bool | int | float | None:
 def constant_integer(e: Emitter, x: Item, role: str) -> int:
     value = constant(x)
     if not isinstance(value, int):
+        if isinstance(x, Value):
+            ask_for(e, x)
         found = "only known at run time" if noun(x) == "an int" else noun(x)
         raise e.error(
             f"{role} must be a constant integer, and here it is {found}.",
-            "Use a literal, a global, or a variable of the function that defines the kernel.",
+            "Use a literal, a global, a size of an argument, or a variable of the function that "
+            "defines the kernel.",
         )
     return int(value)
 

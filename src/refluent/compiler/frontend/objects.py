@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 from contextlib import suppress
 from functools import cached_property
@@ -73,6 +74,16 @@ def as_dtype(obj: Any) -> DType | None:
     return None
 
 
+def is_complex_type(obj: Any) -> Any:
+    """The type of the parts, if `obj` names a complex dtype in any library's spelling."""
+    name = str(getattr(obj, "__name__", obj)).rpartition(".")[2]
+    return {"complex": float, "complex64": DType.F32, "complex128": DType.F64}.get(name)
+
+
+def field_names(cls: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(cls)]
+
+
 def qualified_name(obj: Any) -> str:
     """`math.sin`, `numpy.sin` or `builtins.len`. What is in `numba.cuda` counts as `simt`."""
     if isinstance(obj, np.ufunc):
@@ -87,6 +98,8 @@ def qualified_name(obj: Any) -> str:
         return ""
     if module.endswith(".libdevice"):
         return f"simt.libdevice.{name}"
+    if module.startswith("numpy.linalg"):
+        return f"numpy.linalg.{name}"
     package = "simt" if module.startswith("numba.cuda") else module.partition(".")[0].lstrip("_")
     return f"{package}.{name}"
 
@@ -95,8 +108,8 @@ def python_function(obj: Any) -> FunctionType | None:
     """The user's function behind `obj`, which may be under a decorator of Numba's."""
     if package_of(obj) == "numba":
         obj = getattr(obj, "py_func", None) or getattr(obj, "__wrapped__", None)
-    if not isinstance(obj, FunctionType):
-        return None
+    if not isinstance(obj, FunctionType) or "__create_fn__" in obj.__code__.co_qualname:
+        return None  # The second is a method that `dataclass` wrote.
     package = str(obj.__module__).partition(".")[0]
     file = obj.__code__.co_filename
     is_installed = file.startswith((sys.prefix, sys.base_prefix, "<frozen")) or "-packages" in file

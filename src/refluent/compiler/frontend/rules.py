@@ -25,7 +25,10 @@ from refluent.compiler.operations import WRITES
 _LEAST_ORDER, _HIGHEST_ORDER = 3, 8
 _MOST_OPERATIONS = 2000
 
-_REMEDY = "Return one partial for each argument, with None for a constant or an array."
+_REMEDY = (
+    "Return one partial for each argument, with None for a constant or an array. "
+    "To give an array a derivative, use @function.adjoint."
+)
 
 
 def may_unfold(e: Emitter, starts: list[int]) -> bool:
@@ -48,6 +51,11 @@ def attach(
 
     `rule` computed the slopes, and declared the local arrays in `own`.
     """
+    refuse_writes(e, rule, own)
+    return _attach(e, result, arguments, slopes)
+
+
+def refuse_writes(e: Emitter, rule: Block, own: Collection[Array]) -> None:
     for op in rule.walk():
         if op.name in WRITES and op.array not in own:
             e.position = op.position
@@ -55,7 +63,6 @@ def attach(
                 f"A derivative rule writes to {op.array.name}.",
                 "A rule only computes partials: move the write into the kernel.",
             )
-    return _attach(e, result, arguments, slopes)
 
 
 def attach_unknown(e: Emitter, result: Item, arguments: tuple[Item, ...]) -> Item:
@@ -90,7 +97,7 @@ def _attach(e: Emitter, result: Item, arguments: tuple[Item, ...], slopes: Item)
     if not _is_scalar(result):
         raise e.error(
             f"A function with its own derivative must return numbers, not {noun(result)}.",
-            "Return the values, and store them in the caller.",
+            "Return a tuple, or give it a rule with @function.adjoint, which takes arrays.",
         )
     if len(arguments) == 1 and not (isinstance(slopes, tuple) and len(slopes) == 1):
         slopes = (slopes,)

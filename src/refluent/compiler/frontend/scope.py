@@ -67,6 +67,17 @@ class Scope:
         finally:
             self._layers.pop()
 
+    @contextmanager
+    def private(self, names: Sequence[str]) -> Iterator[None]:
+        """These names are assigned only within it, as a comprehension's are."""
+        self._layers.append({})
+        try:
+            yield
+        finally:
+            own = {*names, *map(_assigned, names)}
+            assigned = self._layers.pop()
+            self.update({name: x for name, x in assigned.items() if name not in own})
+
     def branch(
         self, condition: Value, then: Callable[[], Any], otherwise: Callable[[], Any] = lambda: None
     ) -> Any:

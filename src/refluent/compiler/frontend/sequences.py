@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from refluent.compiler.dtypes import I64
-from refluent.compiler.frontend import methods, views
+from refluent.compiler.frontend import methods, sizes, small, views
 from refluent.compiler.frontend.emitter import Emitter
 from refluent.compiler.frontend.items import (
     NONE,
@@ -15,6 +17,7 @@ from refluent.compiler.frontend.items import (
     Range,
     Series,
     Slice,
+    Small,
     is_tuple,
     noun,
 )
@@ -45,6 +48,8 @@ def series(e: Emitter, item: Item) -> Series:
         return Series(item.count, lambda k: views.advance(e, item.start, k, item.step))
     if isinstance(item, ArrayView) and item.shape:
         return Series(item.shape[0], lambda k: views.element_or_row(e, views.row(e, item, k)))
+    if isinstance(item, Small):
+        return series(e, tuple(map(item.row, range(item.shape[0]))))
     if isinstance(item, tuple) and is_tuple(item):
         return Series(Const(I64, len(item)), lambda k: _element(e, item, k), unrolled=True)
     raise e.error(
@@ -69,6 +74,7 @@ def elements(e: Emitter, item: Item, expected: int | None = None) -> tuple[Item,
     source = series(e, item)
     known = constant(source.count)
     if expected is None and known is None:
+        sizes.ask_for(e, source.count)
         raise e.error(
             f"The length of {noun(item)} is not known until the kernel runs.",
             "Loop over it, or unpack it into a fixed number of variables.",
@@ -87,6 +93,10 @@ def elements(e: Emitter, item: Item, expected: int | None = None) -> tuple[Item,
 
 def subscript(e: Emitter, item: Item, key: Item) -> Item:
     """`item[key]`."""
+    if small.is_array(item) and (found := small.gather(e, key, partial(subscript, e, item))):
+        return found
+    if isinstance(item, Small):
+        return small.subscript(e, item, key)
     if isinstance(item, ArrayView):
         return views.element_or_row(e, views.subscript(e, item, key))
     if item is UNSET:

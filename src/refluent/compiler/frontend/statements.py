@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from refluent.compiler.dtypes import I64
-from refluent.compiler.frontend import methods, sequences, syntax, views
+from refluent.compiler.frontend import methods, sequences, small, syntax, views
 from refluent.compiler.frontend.emitter import Emitter, verbatim
 from refluent.compiler.frontend.expressions import Expressions
-from refluent.compiler.frontend.items import NONE, UNSET, ArrayView, Item, Static, noun
+from refluent.compiler.frontend.items import NONE, UNSET, ArrayView, Item, Small, Static, noun
 from refluent.compiler.frontend.joins import select
 from refluent.compiler.frontend.scope import (
     BROKE,
@@ -83,7 +83,7 @@ class Statements(Expressions):
         self.e.array_name = first.id if isinstance(first, ast.Name) else "an array"
         item = self.visit(node.value)
         for target in node.targets:
-            self._bind(target, item)
+            self.bind(target, item)
 
     def _annassign(self, node: ast.AnnAssign) -> None:
         if node.value:
@@ -94,18 +94,34 @@ class Statements(Expressions):
             return self.operate(node.op, old, self.visit(node.value), in_place=True)
 
         if isinstance(node.target, ast.Name):
-            self.scope.assign(node.target.id, updated(self.read(node.target.id)))
+            new = updated(old := self.read(node.target.id))
+            if isinstance(old, Small):
+                self.e.written |= old.origins
+            elif isinstance(old, ArrayView) and old.shape:
+                self._update(old, new)
+            else:
+                self.scope.assign(node.target.id, new)
         elif isinstance(place := self._place(node.target), ArrayView):
-            views.store(self.e, place, updated(views.element_or_row(self.e, place)))
+            self._update(place, updated(views.element_or_row(self.e, place)))
         elif place:
             self._set_item(place, updated(sequences.subscript(self.e, *place)))
 
-    def _bind(self, target: ast.expr, item: Item) -> None:
+    def _update(self, place: ArrayView, new: Item) -> None:
+        e = self.e
+        is_whole = not any(window.root.dtype.is_float for window in place.windows)
+        if isinstance(new, Small) and is_whole and small.dtype_of(e, new.elements).is_float:
+            raise e.error(
+                f"{place.name} holds integers, and cannot be updated with floats.",
+                "Make it an array of floats, as np.zeros(3) is.",
+            )
+        views.store(e, place, new)
+
+    def bind(self, target: ast.expr, item: Item) -> None:
         if isinstance(target, ast.Name):
             self.scope.assign(target.id, item)
         elif isinstance(target, ast.Tuple | ast.List):
             for inner, element in zip(target.elts, self._unpack(target.elts, item), strict=True):
-                self._bind(inner.value if isinstance(inner, ast.Starred) else inner, element)
+                self.bind(inner.value if isinstance(inner, ast.Starred) else inner, element)
         elif isinstance(place := self._place(target), ArrayView):
             views.store(self.e, place, item)
         elif place:
@@ -130,7 +146,9 @@ class Statements(Expressions):
             raise self.e.error(
                 "A kernel cannot assign to an attribute.", "Use a variable or an array's element."
             )
-        array = self.visit(target.value)
+        if isinstance(array := self.visit(target.value), Small):
+            self.e.written |= array.origins
+            return None
         if array is UNSET and self.loops:  # If a later line assigns it, the loop is written again.
             self.e.require(FALSE, IndexError, "this array has not been assigned")
             return None
@@ -139,9 +157,15 @@ class Statements(Expressions):
         if not isinstance(array, ArrayView):
             raise self.e.error(
                 f"Only the elements of an array can be assigned to, and this is {noun(array)}.",
-                "For a list or a tuple that changes, use a simt.local.array.",
+                "For a list or a tuple that changes, use np.array(it).",
             )
-        return views.subscript(self.e, array, self.visit(target.slice))
+        parts = key if isinstance(key := self.key(target.slice), tuple) else (key,)
+        if any(map(small.is_array, parts)):
+            raise self.e.error(
+                "An array cannot choose the elements to assign to.",
+                "Loop over the indices. To take them as one index, write a[tuple(index)].",
+            )
+        return views.subscript(self.e, array, key)
 
     def _if(self, node: ast.If) -> None:
         is_chain = len(node.orelse) == 1 and isinstance(node.orelse[0], ast.If)
@@ -162,7 +186,7 @@ class Statements(Expressions):
         source = sequences.series(self.e, self.visit(node.iter))
 
         def iteration(k: Value) -> None:
-            self._bind(node.target, source.at(k))
+            self.bind(node.target, source.at(k))
             self.run(node.body)
 
         if source.unrolled and isinstance(source.count, Const):

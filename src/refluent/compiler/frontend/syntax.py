@@ -33,10 +33,8 @@ _UNSUPPORTED = {
     "Nonlocal": ("`nonlocal`", "Return the new value instead."),
     "Dict": ("A dict", _CONTAINER),
     "Set": ("A set", _CONTAINER),
-    "ListComp": ("A comprehension", _LOOP),
-    "SetComp": ("A comprehension", _LOOP),
-    "DictComp": ("A comprehension", _LOOP),
-    "GeneratorExp": ("A generator", _LOOP),
+    "SetComp": ("A comprehension in braces", _LOOP),
+    "DictComp": ("A comprehension in braces", _LOOP),
     "Yield": ("`yield`", "Write the results into an array."),
     "YieldFrom": ("`yield`", "Write the results into an array."),
 }
@@ -54,7 +52,9 @@ def _walk(roots: Sequence[ast.AST]) -> Iterator[ast.AST]:
     pending = list(reversed(roots))
     while pending:
         yield (node := pending.pop())
-        if not isinstance(node, ast.FunctionDef | ast.Lambda):
+        if isinstance(node, ast.comprehension):  # Its variables are its own.
+            pending += *reversed(node.ifs), node.iter
+        elif not isinstance(node, ast.FunctionDef | ast.Lambda):
             pending += reversed(list(ast.iter_child_nodes(node)))
 
 

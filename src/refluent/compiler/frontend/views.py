@@ -13,15 +13,17 @@ from refluent.compiler.frontend.items import (
     ONE,
     ZERO,
     ArrayView,
+    Complex,
     Item,
     Number,
     Slice,
+    Small,
     Static,
     Window,
     is_tuple,
     noun,
 )
-from refluent.compiler.frontend.joins import access, load, select
+from refluent.compiler.frontend.joins import access, is_complex, load, part_of, select
 from refluent.compiler.frontend.numbers import (
     as_element,
     as_integer,
@@ -38,11 +40,19 @@ Axes = Callable[[Window], Sequence[tuple[int | None, Value]]]
 
 
 def whole_array(e: Emitter, root: Array) -> ArrayView:
-    shape = root.shape
+    shape = tuple([Const(I64, e.fixed_sizes[n]) if n in e.fixed_sizes else n for n in root.shape])
     if root.is_dynamic:
         shape = (e.apply("floordiv", SHARED_BYTES, root.dtype.itemsize),)
     window = Window(root, (ZERO,) * root.ndim, tuple(range(root.ndim)), (ONE,) * root.ndim)
     return ArrayView(root.name, shape, (window,))
+
+
+def as_complex(pairs: ArrayView) -> ArrayView:
+    """From a view whose last axis has the real and the imaginary part."""
+    windows = (
+        replace(x, moves=x.moves[:-1], steps=x.steps[:-1], is_complex=True) for x in pairs.windows
+    )
+    return replace(pairs, shape=pairs.shape[:-1], windows=tuple(windows))
 
 
 def number(e: Emitter, item: Item) -> Number:
@@ -50,12 +60,12 @@ def number(e: Emitter, item: Item) -> Number:
     if isinstance(item, Number):
         return item
     if isinstance(item, ArrayView) and not item.shape:
-        return load(e, item)
+        return number(e, load(e, item))
     if isinstance(item, Static) and isinstance(x := item.value, int | float):
         return literal(e, int.__int__(x) if isinstance(x, int) else float.__float__(x))
     remedy = "Give an int, a float or a bool here."
-    if isinstance(item, ArrayView) or is_tuple(item):
-        remedy = "A thread computes with one element at a time: index it, or loop over it."
+    if isinstance(item, ArrayView | Small) or is_tuple(item):
+        remedy = "Index it, reduce it, or use NumPy's function in place of math's."
     raise e.error(f"A number is needed here, not {noun(item)}.", remedy)
 
 
@@ -161,7 +171,7 @@ def _with_axes(
         pairs = list(zip(window.moves, window.steps, strict=True))
         pairs[axis : axis + removed] = axes(window)
         moves, steps = tuple([move for move, _ in pairs]), tuple([step for _, step in pairs])
-        windows.append(Window(window.root, window.starts, moves, steps))
+        windows.append(replace(window, moves=moves, steps=steps))
     shape = (*view.shape[:axis], *sizes, *view.shape[axis + removed :])
     return ArrayView(view.name, shape, tuple(windows), view.selector)
 
@@ -172,7 +182,7 @@ def _shifted(e: Emitter, view: ArrayView, axis: int, index: Value) -> ArrayView:
         starts, move = list(window.starts), window.moves[axis]
         if move is not None:
             starts[move] = advance(e, starts[move], index, window.steps[axis])
-        windows.append(Window(window.root, tuple(starts), window.moves, window.steps))
+        windows.append(replace(window, starts=tuple(starts)))
     return ArrayView(view.name, view.shape, tuple(windows), view.selector)
 
 
@@ -221,7 +231,7 @@ def flattened(e: Emitter, view: ArrayView) -> ArrayView:
     for window in view.windows:
         root, skipped = window.root, window.root.ndim - view.ndim
         in_order = window.moves == tuple(range(skipped, root.ndim)) and set(window.steps) == {ONE}
-        if not in_order or view.shape[1:] != root.shape[skipped + 1 :]:
+        if not in_order or view.shape[1:] != whole_array(e, root).shape[skipped + 1 :]:
             raise e.error(
                 f"The elements of {view.name} may not be evenly spaced, so it cannot be reshaped.",
                 "Reshape the whole array first, or index this one axis by axis.",
@@ -270,9 +280,18 @@ def store(e: Emitter, target: ArrayView, item: Item) -> None:
         raise e.error(
             f"This is {noun(item)}, which lists its elements in its own way.", "Store tuple(it)."
         )
-    if not target.shape:
+    if is_complex(target) and not target.shape:
+        z = load(e, item) if isinstance(item, ArrayView) and not item.shape else item
+        for k, x in enumerate(z if isinstance(z, Complex) else (z, ZERO)):
+            store(e, part_of(target, k), x)
+    elif not target.shape:
         x = number(e, item)
         access(e, target, lambda root, at: e.store(root, at, as_element(e, x, root.dtype)))
+    elif isinstance(item, Small) and item.ndim >= target.ndim:
+        rows = tuple([item.row(k) for k in range(item.shape[0])])
+        if len(rows) == 1 and (item.ndim > target.ndim or target.shape[0] != ONE):
+            return store(e, target, rows[0])
+        store(e, target, rows)
     elif isinstance(item, tuple) and is_tuple(item) and _depth(item) >= target.ndim:
         require_length(e, Const(I64, len(item)), target.shape[0])
         for k, element in enumerate(item):
@@ -280,16 +299,17 @@ def store(e: Emitter, target: ArrayView, item: Item) -> None:
     elif isinstance(item, ArrayView) and item.ndim == target.ndim:
         _refuse_overlap(e, target, item)
         require_length(e, item.shape[0], target.shape[0])
-        e.repeat(target.shape[0], lambda k: store(e, row(e, target, k), row(e, item, k)))
+        count = item.shape[0] if isinstance(item.shape[0], Const) else target.shape[0]
+        e.repeat(count, lambda k: store(e, row(e, target, k), row(e, item, k)))
     else:
         source = element_or_row(e, item) if isinstance(item, ArrayView) else item
         e.repeat(target.shape[0], lambda k: store(e, row(e, target, k), source))
 
 
 def _depth(item: Item) -> int:
-    if isinstance(item, tuple):
+    if isinstance(item, tuple) and is_tuple(item):
         return 1 + max(map(_depth, item), default=0)
-    return item.ndim if isinstance(item, ArrayView) else 0
+    return item.ndim if isinstance(item, ArrayView | Small) else 0
 
 
 def _refuse_overlap(e: Emitter, target: ArrayView, source: ArrayView) -> None:

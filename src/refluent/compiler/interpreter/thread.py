@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
-from refluent.compiler.errors import describe
+from refluent.compiler.errors import DerivativeError, describe
 from refluent.compiler.interpreter.memory import Storage
 from refluent.compiler.interpreter.races import Clock, RaceDetector
 from refluent.compiler.ir import FOREVER, Array, Block, Const, Function, Op, Value
@@ -116,7 +116,8 @@ class Thread:
     def effect(self, op: Op, operands: list[Any]) -> list[Any]:
         if op.name == "check":
             value, holds, *details = operands
-            if not holds:
+            # A launch drops the checks that only a rule's coefficients depend on.
+            if not holds and (op.attr.required or op.attr.error is not DerivativeError):
                 raise op.attr.exception(self.function.name, op.position, list(map(int, details)))
             return [value]
         if op.name == "print":

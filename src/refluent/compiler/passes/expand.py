@@ -11,9 +11,22 @@ from collections import Counter
 from refluent.compiler.analysis.flow import producer, uses
 from refluent.compiler.dtypes import BOOL, DType
 from refluent.compiler.ir import TRUE, Const, Function, Op, Value
-from refluent.compiler.passes.rewrite import Values
+from refluent.compiler.passes.rewrite import Rewriter, Values
 from refluent.compiler.passes.simplify import Simplifier
 from refluent.compiler.primitives import PRIMITIVES
+
+_RULES = "attach", "unknown_slope"
+
+
+def without_rules(function: Function) -> Function:
+    """Drops the slopes that rules have attached to values, once no derivative will be taken."""
+    has_rules = any(op.name in _RULES for op in function.body.walk())
+    return _WithoutRules().run(function) if has_rules else function
+
+
+class _WithoutRules(Rewriter):
+    def rewrite(self, op: Op) -> Values:
+        return self.all_new(op.operands[:1]) if op.name in _RULES else super().rewrite(op)
 
 
 def expand(function: Function) -> Function:

@@ -8,21 +8,18 @@ loop t < n:                 v = load x[0, i]
 
 from __future__ import annotations
 
-from collections import defaultdict
-from functools import partial
-
 from refluent.compiler.analysis.flow import defined_in, ingredients, size
 from refluent.compiler.analysis.memory import storage, written
-from refluent.compiler.ir import Const, Function, Op, Space, Value
-from refluent.compiler.passes.formulas import are_inside, restate
+from refluent.compiler.ir import Function, Op, Space, Value
+from refluent.compiler.passes.formulas import load_if_inside, restate
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
 
 SMALLEST_BODY = 48  # A compiler unrolls a smaller one, which starts the loads early too.
-_MOST_LOADS = 40
+_MOST_LOADS = 8  # Many at once overlap with each other, and would take too many registers.
 
 
 def pipeline_loads(function: Function) -> Function:
-    changing, b = written(function.body), _Pipelining(function.fixed_values())
+    changing, b = written(function.body), _Pipelining()
     for loop in (op for op in function.body.walk() if op.name == "loop"):
         (body,) = loop.blocks
         if size(body) < SMALLEST_BODY or any(op.name == "loop" for op in body.walk()):
@@ -41,8 +38,8 @@ def pipeline_loads(function: Function) -> Function:
 
 
 class _Pipelining(Rewriter):
-    def __init__(self, fixed: dict[Value, Value]) -> None:
-        super().__init__(fixed)
+    def __init__(self) -> None:
+        super().__init__()
         self.loads: dict[Op, list[Op]] = {}
         self.loaded: dict[Op, Value] = {}
 
@@ -62,33 +59,15 @@ class _Pipelining(Rewriter):
         return self.like_loop(op, (*operands, *first), step)[: own - 1]
 
     def fetch(self, loop: Op, iteration: Value) -> Values:
-        """Zero stands for an element that is out of bounds, whose check fails before it is used."""
-        (body,), rows = loop.blocks, defaultdict(list)
-        inner, found = defined_in(body), dict[Op, Value]()
+        (body,) = loop.blocks
+        inner = defined_in(body)
 
         def given(value: Value) -> Value | None:
             if value is body.params[0]:
                 return iteration
             return None if value in inner else self.new(value)
 
-        for load in self.loads[loop]:
-            length, last = self.new(load.array.shape[-1]), load.indices[-1]
-            is_there = isinstance(last, Const) and isinstance(length, Const)
-            is_there = is_there and 0 <= last.value < length.value  # type: ignore[attr-defined]
-            rows[load.array, load.indices[:-1], None if is_there else last].append(load)
-
-        def read(loads: list[Op], indices: list[Value]) -> Values:
-            lasts = [x.indices[-1] for x in loads] if len(loads) > 1 else indices[-1:]
-            return [self.load(loads[0].array, (*indices[:-1], last)) for last in lasts]
-
-        for loads in rows.values():
-            loads_alike = len({x.indices for x in loads}) == 1
-            indices = [restate(self, index, given) for index in loads[0].indices]
-            distinct = loads[:1] if loads_alike else loads
-            values = self.branch(
-                are_inside(self, loads[0].array, indices).value,
-                partial(read, distinct, indices),
-                partial(list, [zero(x.result.type) for x in distinct]),
-            )
-            found |= zip(loads, values * len(loads) if loads_alike else values, strict=True)
-        return [found[load] for load in self.loads[loop]]
+        return [
+            load_if_inside(self, load, [restate(self, index, given) for index in load.indices])
+            for load in self.loads[loop]
+        ]

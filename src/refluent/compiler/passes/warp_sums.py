@@ -146,6 +146,8 @@ class _WarpSums(Rewriter):
         super().__init__()
         self.sites, self.are_whole = sites, _has_whole_warps(function)
         self.sums = plain_sums(function)
+        accesses = (op for op in function.body.walk() if op.array and op not in self.sums)
+        self.seen = {storage(op.array) for op in accesses}
         self.carried = {x for op in function.body.walk() for b in op.blocks for x in b.params[1:]}
         self.waiting: list[_Waiting] = []
         self.flag: Array | None = None  # Of the block that is being written.
@@ -218,7 +220,11 @@ class _WarpSums(Rewriter):
             for flag in dict.fromkeys(x.flag for x in adds):
                 anyone |= votes[flag]
             with self.inside(Block()) as by_all:
+                # A lane may add for another, which sees its own accesses in their order.
+                is_seen = any(storage(x.site.array) in self.seen for x in adds)
+                self.emit("warp_barrier") if is_seen else None
                 _Reduction(self, free, taken, votes).add(adds)
+                self.emit("warp_barrier") if is_seen else None
             sides = by_all, Block()
             self.branch(
                 anyone.ne(0).value, partial(self.emit, "if", (TRUE,), (), Hint.BY_ALL, None, sides)

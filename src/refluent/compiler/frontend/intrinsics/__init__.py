@@ -1,14 +1,18 @@
 """The functions and values that kernels can use, by qualified name. Each module adds its own."""
 
 from refluent.compiler.frontend.intrinsics import (  # noqa: F401
+    arrays,
     bits,
     classes,
     collectives,
+    linear_algebra,
     mathematics,
     memory,
     python,
+    quaternions,
     random,
     routines,
+    spectral,
     threads,
 )
 from refluent.compiler.frontend.intrinsics.registry import (
@@ -16,8 +20,17 @@ from refluent.compiler.frontend.intrinsics.registry import (
     VALUES,
     Intrinsic,
     Routine,
+    is_elementwise,
     is_intrinsic,
     substitute,
 )
 
-__all__ = ["FUNCTIONS", "VALUES", "Intrinsic", "Routine", "is_intrinsic", "substitute"]
+__all__ = [
+    "FUNCTIONS",
+    "VALUES",
+    "Intrinsic",
+    "Routine",
+    "is_elementwise",
+    "is_intrinsic",
+    "substitute",
+]

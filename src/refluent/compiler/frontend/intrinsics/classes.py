@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import is_dataclass
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,13 @@ from refluent.compiler.frontend.items import (
     NarrowKind,
     Number,
     Range,
+    Small,
     Static,
     noun,
     rebuild,
 )
 from refluent.compiler.frontend.numbers import is_real, number_kind
+from refluent.compiler.frontend.objects import field_names
 from refluent.compiler.ir import Const
 
 
@@ -54,6 +57,7 @@ def _stands_for(e: Emitter, item: Item) -> list[type]:
         (Complex, complex),
         (tuple, tuple),
         (ArrayView, np.ndarray),
+        (Small, np.ndarray),
         (Range, range),
     ):
         if isinstance(item, ours):
@@ -75,12 +79,18 @@ def make(e: Emitter, cls: Item, iterable: Item = ()) -> Item:
     return e.bounded(rebuild(record, sequences.elements(e, iterable, fields and len(fields))))
 
 
-@intrinsic("tuple._replace")
+@intrinsic("tuple._replace", "dataclasses.replace")
 def replace(e: Emitter, self: NamedFields, /, **changes: Item) -> Item:
-    fields = self.cls._fields
-    if unknown := sorted(changes.keys() - fields):
+    if not isinstance(self, NamedFields):
+        raise e.error(f"{noun(self)} has no fields to replace.", "Pass it as an argument.")
+    fields = field_names(self.cls) if is_dataclass(self.cls) else self.cls._fields
+    if unknown := sorted(changes.keys() - {*fields}):
         raise e.error(f"{noun(self)} has no field `{unknown[0]}`.", f"It has {', '.join(fields)}.")
-    pairs = zip(fields, sequences.elements(e, self, len(fields)), strict=True)
+    pairs = zip(
+        fields,
+        sequences.elements(e, tuple(self) if is_dataclass(self.cls) else self, len(fields)),
+        strict=True,
+    )
     return e.bounded(rebuild(self.cls, [changes.get(name, x) for name, x in pairs]))
 
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from refluent.compiler.dtypes import F64, DType
-from refluent.compiler.frontend import arithmetic, methods
+from refluent.compiler.frontend import arithmetic, methods, small
 from refluent.compiler.frontend.emitter import Emitter
 from refluent.compiler.frontend.intrinsics.memory import element_type
 from refluent.compiler.frontend.intrinsics.registry import intrinsic
@@ -17,8 +18,6 @@ from refluent.compiler.frontend.items import (
     Number,
     Static,
     WeakFloat,
-    class_of,
-    rebuild,
 )
 from refluent.compiler.frontend.joins import select
 from refluent.compiler.frontend.numbers import (
@@ -130,10 +129,8 @@ def selp(e: Emitter, predicate: Item, a: Item, b: Item) -> Item:
 
 @intrinsic("simt.detach")
 def detach_(e: Emitter, value: Item) -> Item:
-    """`detach(value)`: the same number, or tuple of numbers, with no derivative."""
-    if isinstance(value, tuple):
-        return rebuild(class_of(value), [detach_(e, x) for x in value])
-    return detach(e, number(e, value))
+    """`detach(value)`: the same number, small array or tuple, with no derivative."""
+    return small.thawed(e, small.frozen(e, value, partial(detach, e)))
 
 
 @intrinsic("numpy.finfo", "numpy.iinfo", "torch.finfo", "torch.iinfo")

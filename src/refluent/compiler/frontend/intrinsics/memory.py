@@ -4,15 +4,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
 
 from refluent.compiler.dtypes import BOOL, I64, DType
-from refluent.compiler.frontend import views
+from refluent.compiler.frontend import arithmetic, small, views
 from refluent.compiler.frontend.emitter import Emitter
 from refluent.compiler.frontend.intrinsics.registry import FUNCTIONS, intrinsic
-from refluent.compiler.frontend.items import NONE, ZERO, ArrayView, Item, Static, is_tuple, noun
-from refluent.compiler.frontend.joins import access
+from refluent.compiler.frontend.items import (
+    NONE,
+    ZERO,
+    ArrayView,
+    Complex,
+    Item,
+    Small,
+    Static,
+    is_tuple,
+    noun,
+)
+from refluent.compiler.frontend.joins import access, is_complex, part_of
 from refluent.compiler.frontend.numbers import as_element, constant_integer, element
-from refluent.compiler.frontend.objects import as_dtype
+from refluent.compiler.frontend.objects import as_dtype, is_complex_type
 from refluent.compiler.ir import FOREVER, Array, Const, Space, Value
 
 MAX_LOCAL_BYTES = 512 * 1024  # What CUDA allows a thread.
@@ -33,12 +46,12 @@ def element_type(e: Emitter, item: Item) -> DType:
     return dtype
 
 
-def _several(item: Item) -> tuple[Item, ...]:
+def several(item: Item) -> tuple[Item, ...]:
     return item if isinstance(item, tuple) and is_tuple(item) else (item,)
 
 
 def _sizes(e: Emitter, shape: Item) -> tuple[int, ...]:
-    return tuple(constant_integer(e, size, "The size of an array") for size in _several(shape))
+    return tuple(constant_integer(e, size, "The size of an array") for size in several(shape))
 
 
 def _declare(
@@ -56,8 +69,10 @@ def _declare(
 
 
 @intrinsic("simt.local.array")
-def local_array(e: Emitter, shape: Item, dtype: Item, alignment: Item = NONE) -> Item:
+def local_array(e: Emitter, shape: Item, dtype: Item, alignment: Item = NONE) -> ArrayView:
     """`local.array(shape, dtype)`: an array for this thread alone. Its shape is constant."""
+    if isinstance(dtype, Static) and (real := is_complex_type(dtype.value)):
+        return views.as_complex(local_array(e, (*several(shape), Const(I64, 2)), Static(real)))
     sizes = _sizes(e, shape)
     view = _declare(e, e.site, Space.LOCAL, sizes, element_type(e, dtype), MAX_LOCAL_BYTES)
     e.declared.append(view.windows[0].root)
@@ -65,8 +80,10 @@ def local_array(e: Emitter, shape: Item, dtype: Item, alignment: Item = NONE) ->
 
 
 @intrinsic("simt.shared.array")
-def shared_array(e: Emitter, shape: Item, dtype: Item, alignment: Item = NONE) -> Item:
+def shared_array(e: Emitter, shape: Item, dtype: Item, alignment: Item = NONE) -> ArrayView:
     """`shared.array(shape, dtype)`: an array for the block. Shape 0 takes the launch's bytes."""
+    if isinstance(dtype, Static) and (real := is_complex_type(dtype.value)):
+        return views.as_complex(shared_array(e, (*several(shape), Const(I64, 2)), Static(real)))
     sizes, stored = _sizes(e, shape), element_type(e, dtype)
     if sizes == (0,):
         array = Array(e.array_name, stored, (FOREVER,), Space.SHARED)
@@ -91,14 +108,50 @@ def constant_array(e: Emitter, ndarray: Item) -> Item:
 
 
 def _atomic(e: Emitter, kind: str, array: Item, index: Item, *operands: Item) -> Item:
+    if isinstance(array, Small):
+        e.written |= array.origins
+        return ZERO
     view = _array(e, array)
     views.require_writable(e, view)
-    place = view if not view.shape and index == ZERO else views.subscript(e, view, index)
-    if place.shape:
+    if small.is_array(index):
         raise e.error(
-            f"An atomic operation needs one element, and {view.name} is {view.ndim}-d.",
-            "Give a tuple with an index for each axis.",
+            "An array cannot be an atomic's index.", "Write tuple(index), or loop over it."
         )
+    place = view if not view.shape and index == ZERO else views.subscript(e, view, index)
+    return _atomic_at(e, kind, place, *operands)
+
+
+def _atomic_at(e: Emitter, kind: str, place: ArrayView, *operands: Any) -> Item:
+    """On a row or a complex number, each part is an atomic of its own."""
+    if place.shape:
+        if not any(small.is_array(x) or is_tuple(x) for x in operands):
+            raise e.error(
+                f"An atomic operation with a number needs one element, and {place.name} is "
+                f"{place.ndim}-d.",
+                "Give a tuple with an index for each axis, or a vector to update a row.",
+            )
+        shape = small.shape_of(e, place)
+
+        def at(number: Const, *values: Item) -> Item:
+            point = np.unravel_index(number.value, shape)
+            key = tuple([Const(I64, int(k)) for k in point])
+            return _atomic_at(e, kind, views.subscript(e, place, key), *values)
+
+        numbers = Small(shape, tuple([Const(I64, k) for k in range(math.prod(shape))]))
+        given = [small.values(e, x) for x in operands]
+        spread = [
+            small.rearranged(e, x, lambda where: np.broadcast_to(where, shape)) for x in given
+        ]
+        return small.elementwise(e, at, numbers, *spread)
+    if is_complex(place):
+        if kind not in ("add", "sub"):
+            raise e.error(f"Complex numbers have no atomic `{kind}`.", "Use add or sub.")
+        z = arithmetic.as_complex(e, arithmetic.scalar(e, operands[0]))
+        return Complex(*(_atomic_at(e, kind, part_of(place, k), x) for k, x in enumerate(z)))
+    return _atomic_on_element(e, kind, place, *operands)
+
+
+def _atomic_on_element(e: Emitter, kind: str, place: ArrayView, *operands: Item) -> Item:
     numbers = [views.number(e, x) for x in operands]
 
     def update(root: Array, indices: Sequence[Value]) -> Value:
@@ -155,25 +208,16 @@ def compare_and_swap(e: Emitter, ary: Item, old: Item, val: Item) -> Item:
 
 @intrinsic("method.fill")
 def fill(e: Emitter, array: Item, value: Item) -> None:
-    views.store(e, _array(e, array), views.number(e, value))
-
-
-@intrinsic("method.ravel", "numpy.ravel")
-def ravel(e: Emitter, array: Item) -> Item:
-    return views.flattened(e, _array(e, array))
-
-
-@intrinsic("method.reshape")
-def reshape(e: Emitter, array: Item, shape: Item, *more: Item) -> Item:
-    sizes = [views.integer(e, size, "A size") for size in (*_several(shape), *more)]
-    return views.reshaped(e, _array(e, array), sizes)
-
-
-@intrinsic("method.transpose")
-def transpose(e: Emitter, array: Item) -> Item:
-    return views.transposed(_array(e, array))
+    if isinstance(array, Small):
+        e.written |= array.origins
+    else:
+        views.store(e, _array(e, array), views.number(e, value))
 
 
 @intrinsic("method.item")
 def item(e: Emitter, array: Item) -> Item:
-    return views.number(e, array)
+    return (
+        array.elements[0]
+        if isinstance(array, Small) and len(array.elements) == 1
+        else views.number(e, array)
+    )

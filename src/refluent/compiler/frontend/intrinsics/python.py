@@ -22,6 +22,7 @@ from refluent.compiler.frontend.items import (
     Narrow,
     Range,
     Series,
+    Small,
     Static,
     Text,
     WeakFloat,
@@ -81,7 +82,7 @@ def to_complex(e: Emitter, real: Item = ZERO, imag: Item = NONE) -> Item:
     return Complex(as_real(e, views.number(e, real)), as_real(e, views.number(e, imag)))
 
 
-@intrinsic("method.conjugate", "numpy.conjugate")
+@intrinsic("method.conjugate", "method.conj", "numpy.conjugate")
 def conjugate(e: Emitter, z: Item) -> Item:
     if isinstance(z, Complex):
         return Complex(z.real, arithmetic.unary(e, "neg", z.imag))
@@ -120,7 +121,7 @@ def divmod_(e: Emitter, x: Item, y: Item) -> Item:
 
 def _extreme(name: str) -> Callable[..., Item]:
     def extreme(e: Emitter, first: Item, *others: Item) -> Item:
-        if not others and not is_tuple(first):
+        if not others and not (is_tuple(first) or isinstance(first, Small)):
             return Invocation(routines.extreme, (Static(min if name == "min" else max), first))
         items = (first, *others) if others else sequences.elements(e, first)
         if not items:
@@ -211,6 +212,8 @@ def _joined(e: Emitter, items: tuple[Item, ...], separator: str) -> Iterator[str
             yield from _joined(e, item, "")
         elif isinstance(item, tuple):
             yield from ("(", *_joined(e, item, ", "), ",)" if len(item) == 1 else ")")
+        elif isinstance(item, Small):
+            yield from ("[", *_joined(e, sequences.elements(e, item), " "), "]")
         elif isinstance(item, Static):
             yield str(getattr(item.value, "value", item.value))
         else:
@@ -223,7 +226,6 @@ def _operator(write: Callable[..., Any], name: str, **options: bool) -> Callable
 
 
 def _ufunc(write: Callable[..., Any], name: str) -> Callable[..., Item]:
-    """NumPy's version takes numbers. It would treat a tuple as an array, whatever its class."""
     return lambda e, a, b: write(e, name, _scalar(e, a), _scalar(e, b))
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
+import numpy as np
+
 from refluent.compiler.errors import RefluentError
 from refluent.compiler.frontend.emitter import Emitter
 from refluent.compiler.frontend.function import DeviceFunction
@@ -17,7 +19,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 FUNCTIONS: dict[str, Any] = {}
 VALUES: dict[str, Callable[[Emitter], Item]] = {}
 
-_ALLOCATORS = frozenset({"zeros", "ones", "empty", "full", "array", "zeros_like", "empty_like"})
+_ELEMENTWISE = frozenset(
+    {"numpy.where", "numpy.clip", "numpy.round", "numpy.around", "numpy.angle"}
+)
 
 
 class Routine(DeviceFunction):
@@ -43,6 +47,18 @@ def routine(*names: str) -> Callable[[Callable[..., Any]], Any]:
 def _members(path: str) -> list[str]:
     inner = [x.removeprefix(f"{path}.") for x in (*FUNCTIONS, *VALUES) if x.startswith(f"{path}.")]
     return sorted({x.partition(".")[0] for x in inner})
+
+
+def is_elementwise(name: str) -> bool:
+    """Whether NumPy would apply this function to each element of arrays."""
+    package, _, last = name.partition(".")
+    is_ufunc = package == "numpy" and isinstance(getattr(np, last, None), np.ufunc)
+    return (is_ufunc and last != "matmul") or name in (
+        *_ELEMENTWISE,
+        "numpy.expit",
+        "method.conjugate",
+        "method.conj",
+    )
 
 
 def is_intrinsic(path: str) -> bool:
@@ -83,9 +99,7 @@ class Intrinsic:
 def substitute(name: str) -> str | None:
     """What to use in place of a function that is not in the language."""
     last = name.rpartition(".")[2]
-    if last in _ALLOCATORS:
-        return "Declare a simt.local.array(shape, dtype), and fill it."
-    if "xoroshiro" in last or last in ("rand", "random", "randn", "uniform", "normal"):
+    if last in ("rand", "random", "randn", "uniform", "normal"):
         return "Use simt.random.uniform(seed, index) or simt.random.normal(seed, index)."
     if last in ("cg", "this_grid"):
         return "Blocks cannot wait for each other: split the kernel into two launches there."

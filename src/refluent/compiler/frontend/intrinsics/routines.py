@@ -181,6 +181,30 @@ def complex_exp(z: complex) -> complex:
     return rect(math.exp(z.real), z.imag)
 
 
+@routine("cmath.log")
+def complex_log(z: complex) -> complex:
+    return complex(math.log(abs(z)), phase(z))
+
+
+@routine("cmath.sqrt")
+def complex_sqrt(z: complex) -> complex:
+    larger = math.sqrt(0.5 * abs(z) + 0.5 * abs(z.real))
+    smaller = 0.5 * z.imag / larger if larger else z.imag
+    if z.real >= 0:
+        return complex(larger, smaller)
+    return complex(abs(smaller), math.copysign(larger, z.imag))
+
+
+@routine("cmath.sin")
+def complex_sin(z: complex) -> complex:
+    return complex(math.sin(z.real) * math.cosh(z.imag), math.cos(z.real) * math.sinh(z.imag))
+
+
+@routine("cmath.cos")
+def complex_cos(z: complex) -> complex:
+    return complex(math.cos(z.real) * math.cosh(z.imag), -math.sin(z.real) * math.sinh(z.imag))
+
+
 # Integers.
 
 
@@ -275,7 +299,7 @@ def prod(iterable: Any, *, start: Any = 1) -> Any:
     return start
 
 
-@routine("math.sumprod", "numpy.dot", "method.dot")
+@routine("math.sumprod")
 def dot(p: Any, q: Any) -> Any:
     running = 0
     for a, b in zip(p, q, strict=True):
@@ -325,21 +349,21 @@ def fold(combine: Any, a: Any, result: Any) -> Any:
     return result
 
 
-@routine("method.sum", "numpy.sum")
+@routine()
 def array_sum(a: Any) -> Any:
     return fold(operator.add, a, 0)
 
 
-@routine("method.mean", "numpy.mean")
+@routine()
 def array_mean(a: Any) -> Any:
     return array_sum(a) / a.size
 
 
-@routine("method.min", "numpy.min", "numpy.amin")
+@routine()
 def array_min(a: Any) -> Any:
     return fold(minimum, a, a[(0,) * a.ndim])
 
 
-@routine("method.max", "numpy.max", "numpy.amax")
+@routine()
 def array_max(a: Any) -> Any:
     return fold(maximum, a, a[(0,) * a.ndim])
