@@ -225,7 +225,6 @@ def test_a_tape_that_would_not_fit():
         (lambda: torch.zeros(2, 4).unbind()[0], "unbind"),
         (lambda: torch.zeros(1).expand(4), "expand"),
         (lambda: torch.zeros(4, device="meta"), "`x` on cpu and `y` on meta"),
-        (lambda: torch.zeros(4, dtype=torch.complex64), "view_as_real"),
         (lambda: torch.zeros(4).to_sparse(), "to_dense"),
         (lambda: [0.0] * 4, "`y` is a list"),
     ],

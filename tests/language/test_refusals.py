@@ -15,7 +15,7 @@ from support.language import define
 from refluent import simt
 from refluent.compiler.dtypes import F32, F64, I64, DType
 from refluent.compiler.errors import CompileError, RaceError
-from refluent.compiler.frontend import DeviceFunction, Weak, translate
+from refluent.compiler.frontend import DeviceFunction, SizesNeeded, Weak, translate
 from refluent.compiler.frontend.intrinsics import FUNCTIONS, Intrinsic
 from refluent.compiler.ir import Array, Function, Value
 from refluent.compiler.verify import verify
@@ -29,7 +29,12 @@ def translated(source, debug=False):
     x = Array("x", F32, (Value(I64),))
     m = Array("m", DType.I32, (Value(I64), Value(I64)))
     n, s = Value(I64), Value(F64)
-    body = translate(DeviceFunction(define(source, **GLOBALS)), [x, m, n, Weak(s)], debug=debug)
+    function, arguments = DeviceFunction(define(source, **GLOBALS)), [x, m, n, Weak(s)]
+    try:
+        body = translate(function, arguments, debug=debug)
+    except SizesNeeded:
+        sizes = dict(zip((*x.shape, *m.shape), (3, 2, 4), strict=True))
+        body = translate(function, arguments, debug=debug, fixed_sizes=sizes)
     return verify(Function("kernel", (x, m, n, s, *x.shape, *m.shape), body))
 
 
@@ -39,13 +44,13 @@ def kernel_of(body):
 
 MISTAKES = {
     "try: pass\nexcept ValueError: pass": "`try` is not part",
-    "x[0] = sum(v for v in x)": "generator is not part",
-    "x[0] = m @ m": "`@` is not part",
+    "a = np.stack(())": "nothing to join",
+    "x[0] = m @ m": "no matrix product",
     "return n": "cannot return a value",
     "x[s] = 1": "index must be an integer",
     "x[0] = s >> 1": "operand of >> must be an integer",
     "x[0, 0] = 1": "Too many indices: x is 1-d",
-    "x[0] = m[0] * 2": "not a 1-d array",
+    "x[0] = m[0] * 2": r"not an array of shape \(4,\)",
     "x[0] = x.size(0)": "Only a function can be called",
     "x[0] = x.shape[1]": "Index 1 is out of range for a tuple of 1",
     "x[0] = x.numel()": "no attribute `numel`",
@@ -53,11 +58,11 @@ MISTAKES = {
     "simt.syncthread()": "Did you mean `syncthreads`",
     "x[0] = torch.sin(s)": "Use math.sin",
     "x[0] = x[1].sqrt()": "Use math.sqrt",
-    "a = np.zeros(3)": "simt.local.array",
+    "a = np.zeros(n)": "size must be a constant",
     "x[0] = np.random.rand()": "simt.random.uniform",
     "x[0] = TENSOR[0]": "not one of the kernel's arguments",
     "TABLE[0] = 1": "constant array",
-    "a = [0, 0]; a[0] = 1": "simt.local.array",
+    "a = [0, 0]; a[0] = 1": r"use np.array\(it\)",
     "a, b = 1, 2, 3": "3 values cannot be unpacked into 2",
     "a = simt.shared.array(n, simt.float32)": "constant integer.* only known at run time",
     "a = simt.local.array(10**6, simt.float32)": "4,000,000 bytes",
@@ -183,6 +188,7 @@ ODD_VALUES = (
     *("{}", "x[None]", "x[::0]", "(*x,)", "int", "np", "simt.atomic", "range(s)", "x.sum"),
     *("kernel", "TENSOR", "(yield)", "np.uint64(n)", "((), (1, x))", "zip((), x)", "unset"),
     *("x", "m", "n", "s", "x[0]", "m[0]", "n > 0", "math.floor(x[0])", "round(s)", "1j", "(n, s)"),
+    *("np.ones(3) * s", "np.eye(3) * s", "np.zeros((2, 3))", "np.zeros(0)", "(x, x)", "m[:, :2]"),
 )
 ODDITIES = [ast.parse(text, mode="eval").body for text in ODD_VALUES]
 

@@ -135,6 +135,8 @@ OPERATIONS: dict[str, Operation] = {
     # (count, initial values) -> the final values. `ir.py` describes its block.
     "loop": Operation(_loop, attributes=_OF_LOOP, blocks=1),
     "barrier": Operation(_signature(), _FOR_BLOCK, _OF_BARRIER),
+    # For every thread of the launch. `passes.grid_barriers` replaces it.
+    "grid_barrier": Operation(_signature(), _FOR_BLOCK, _OF_BARRIER),
     # (condition) -> in how many of the block's threads it holds.
     "block_count": Operation(_signature(BOOL, gives=I64), _FOR_BLOCK, _OF_BARRIER),
     "warp_barrier": Operation(_signature(), _FOR_WARP, _OF_BARRIER),

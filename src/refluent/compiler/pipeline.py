@@ -25,6 +25,7 @@ from refluent.compiler.passes.dead_code import remove_dead_code
 from refluent.compiler.passes.exact_sums import sum_exactly
 from refluent.compiler.passes.expand import without_rules
 from refluent.compiler.passes.flatten import Lowered, flatten
+from refluent.compiler.passes.grid_barriers import has_grid_barriers, with_counter
 from refluent.compiler.passes.launches import in_waves, with_shared_size
 from refluent.compiler.passes.narrow import narrow
 from refluent.compiler.passes.optimise import has_loops, optimise, tidy
@@ -79,11 +80,12 @@ def lower(
     function, limbs = sum_exactly(function) if is_exact else (function, {})
     function, spilled = spill(function, *room) if room else (function, {})
     function = _then(tidy, partial(converge, whole_block=not target.warps), function)
+    function, arrivals = with_counter(function) if has_grid_barriers(function) else (function, None)
     function = tidy(narrow(function))
     if has_loops(function):
         function = version_loops(function, target)
         function = prefetch_loads(function) if few_threads else function
-    return replace(flatten(function), limbs=limbs, spilled=spilled)
+    return replace(flatten(function), limbs=limbs, spilled=spilled, arrivals=arrivals)
 
 
 def arrange_accesses(

@@ -181,7 +181,9 @@ def _read_line(data: Any, _: tuple[Value, ...]) -> tuple[str | None, ...]:
 # Every operation that the front end writes. Any other, or any other `attr`, is an error.
 PORTABLE_OPERATIONS: dict[str, _Attribute] = {
     **dict.fromkeys((*PRIMITIVES, "if", "loop"), _one_of(None)),
-    **dict.fromkeys(("barrier", "block_count", "warp_barrier", "ballot"), _one_of(None)),
+    **dict.fromkeys(
+        ("barrier", "grid_barrier", "block_count", "warp_barrier", "ballot"), _one_of(None)
+    ),
     **dict.fromkeys(("load", "store"), _one_of(None, ir.Hint.MOVING)),
     "fence": _one_of(None, ir.Hint.SYSTEM),
     "atomic": _one_of(*ATOMICS),

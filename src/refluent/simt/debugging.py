@@ -9,6 +9,8 @@ import torch
 from refluent.compiler.analysis.memory import written_arrays
 from refluent.compiler.interpreter import interpret
 from refluent.compiler.ir import Array, Function
+from refluent.compiler.passes.converge import converge
+from refluent.compiler.passes.grid_barriers import has_grid_barriers, with_counter
 from refluent.simt.executable import Scalars, Tensors
 from refluent.simt.geometry import Geometry
 from refluent.simt.signature import extent
@@ -21,6 +23,9 @@ def run_interpreted(
     if not math.prod(geometry.grid):
         return
     host = {array: _on_host(tensor.detach()) for array, tensor in tensors.items()}
+    if has_grid_barriers(kernel):
+        kernel, arrivals = with_counter(converge(kernel))
+        host[arrivals] = torch.zeros(1, dtype=torch.int64, device="cpu")
     bits = {x: t.view(torch.uint16) if t.dtype is torch.bfloat16 else t for x, t in host.items()}
     arguments = [bits[x].numpy() if isinstance(x, Array) else scalars[x] for x in kernel.params]
     interpret(kernel, geometry.grid, geometry.block, geometry.shared_bytes, arguments, debug=True)

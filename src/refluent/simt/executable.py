@@ -124,6 +124,8 @@ class Executable:
         for array, of in limbs.items():
             sizes = (LIMBS[of.dtype], *tensors[of].shape)
             tensors[array] = zeros(sizes, array.dtype, tensors[of].device)
+        if arrivals := self.lowered.arrivals:
+            tensors[arrivals] = zeros([1], arrivals.dtype, next(iter(tensors.values())).device)
         if self.wave:
             self._launch_in_waves(launch, geometry, shared_bytes, scalars, tensors)
         else:
@@ -189,6 +191,7 @@ class Executable:
                 wave, max(WAVE_BYTES[place.type] // max(1, each), at_least if each < 2**28 else 1)
             )
             wave = ceil_div(geometry.blocks, ceil_div(geometry.blocks, wave))  # Of equal sizes.
+            wave = geometry.blocks if self.lowered.arrivals else wave
             tensors |= allocate_tapes(
                 self.tapes, wave, geometry, scalars, place, self.tape_position
             )

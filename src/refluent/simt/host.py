@@ -1,17 +1,20 @@
-"""The host-side helpers that Numba programs call. Tensors need none of them."""
+"""The arrays that Numba programs make on the host and the device. Tensors need none of this."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
-from refluent import backends
+from refluent.compiler.dtypes import F32
 from refluent.compiler.errors import LaunchError
 from refluent.compiler.frontend import as_dtype
+from refluent.compiler.frontend.objects import is_complex_type
+from refluent.simt.devices import synchronize
 from refluent.simt.foreign import as_tensor, is_foreign, runs_backwards
 from refluent.simt.signature import TORCH_DTYPES
 
@@ -56,6 +59,28 @@ class DeviceArray:
     def ravel(self) -> DeviceArray:
         return self.reshape(-1)
 
+    def view(self, dtype: Any) -> DeviceArray:
+        return DeviceArray(self.tensor.view(_torch_dtype(dtype)))
+
+    def squeeze(self, axis: Any = None, stream: Any = 0) -> DeviceArray:
+        return DeviceArray(self.tensor.squeeze() if axis is None else self.tensor.squeeze(axis))
+
+    def transpose(self, axes: Any = None) -> DeviceArray:
+        return self.T if axes is None else DeviceArray(self.tensor.permute(tuple(axes)))
+
+    def split(self, section: int, stream: Any = 0) -> Iterator[DeviceArray]:
+        return map(DeviceArray, self.tensor.split(section))
+
+    def is_c_contiguous(self) -> bool:
+        return self.tensor.is_contiguous()
+
+    def is_f_contiguous(self) -> bool:
+        return self.T.is_c_contiguous()
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return self.tensor.detach().__cuda_array_interface__
+
     def __len__(self) -> int:
         return len(self.tensor)
 
@@ -74,37 +99,6 @@ class DeviceArray:
 
     def __dlpack_device__(self) -> Any:
         return self.tensor.__dlpack_device__()
-
-
-class Stream:
-    """Stands for PyTorch's current stream, so that work on it stays in order."""
-
-    def __bool__(self) -> bool:
-        return False
-
-    def synchronize(self) -> None:
-        synchronize()
-
-    @contextmanager
-    def auto_synchronize(self) -> Iterator[Stream]:
-        yield self
-        self.synchronize()
-
-
-def stream() -> Stream:
-    """For launches that really overlap, pass a `torch.cuda.Stream`."""
-    return Stream()
-
-
-def is_available() -> bool:
-    """Whether kernels can be launched. They always can: with no GPU, they run on the CPU."""
-    return True
-
-
-def synchronize() -> None:
-    """Waits for every launch, and raises the error that one of them met, if any."""
-    for device in backends.open_devices():
-        device.synchronize()
 
 
 def as_cuda_array(array: Any, sync: bool = True) -> torch.Tensor:
@@ -134,17 +128,54 @@ def device_array(
     shape: Any, dtype: Any = np.float64, *, order: str = "C", stream: Any = 0
 ) -> DeviceArray:
     """An array that is not yet filled, on the GPU, or on the CPU if there is none."""
-    is_builtin = dtype is float or dtype is int or dtype is bool
-    if (element := as_dtype(np.dtype(dtype) if is_builtin else dtype)) is None:
-        raise LaunchError(f"An array cannot hold {dtype!r}.", remedy="Use a dtype like np.float32.")
     sizes = np.atleast_1d(shape).tolist()
     axes = list(range(len(sizes)))[:: -1 if order == "F" else 1]
-    memory = torch.empty_permuted(sizes, axes, dtype=TORCH_DTYPES[element], device=_device())
+    memory = torch.empty_permuted(sizes, axes, dtype=_torch_dtype(dtype), device=_device())
     return DeviceArray(memory)
 
 
 def device_array_like(ary: Any, stream: Any = 0) -> DeviceArray:
     return to_device(ary, copy=False)
+
+
+def pinned_array(shape: Any, dtype: Any = np.float64, **options: Any) -> np.ndarray:
+    """A NumPy array that is not yet filled, in memory from which a GPU copies quickly."""
+    flip = -1 if options.get("order") == "F" else 1
+    sizes, is_pinned = np.atleast_1d(shape).tolist()[::flip], torch.cuda.is_available()
+    array = torch.empty(
+        sizes, dtype=_torch_dtype(dtype), device="cpu", pin_memory=is_pinned
+    ).numpy()
+    return array if flip == 1 else array.T
+
+
+def pinned_array_like(ary: Any, **options: Any) -> np.ndarray:
+    """`pinned_array`, with another array's shape and dtype."""
+    return pinned_array(ary.shape, ary.dtype)
+
+
+@contextmanager
+def pinned(*arrays: Any) -> Iterator[None]:
+    """Changes nothing: PyTorch stages copies through pinned memory of its own."""
+    yield
+
+
+def is_cuda_array(obj: Any) -> bool:
+    """Whether it has the CUDA Array Interface, or is a device array of this package's."""
+    return isinstance(obj, DeviceArray) or hasattr(obj, "__cuda_array_interface__")
+
+
+def from_cuda_array_interface(desc: Any, owner: Any = None, sync: bool = True) -> DeviceArray:
+    """An array on the memory that the dict describes. It keeps `owner` alive."""
+    return DeviceArray(as_tensor(SimpleNamespace(__cuda_array_interface__=desc, owner=owner), sync))
+
+
+def _torch_dtype(dtype: Any) -> torch.dtype:
+    is_builtin = dtype is float or dtype is int or dtype is bool
+    if real := is_complex_type(dtype):
+        return torch.complex64 if real is F32 else torch.complex128
+    if (element := as_dtype(np.dtype(dtype) if is_builtin else dtype)) is None:
+        raise LaunchError(f"An array cannot hold {dtype!r}.", remedy="Use a dtype like np.float32.")
+    return TORCH_DTYPES[element]
 
 
 def _as_tensor(obj: Any) -> torch.Tensor:

@@ -25,6 +25,8 @@ atomic = Intrinsic("simt.atomic")
 threadfence = Intrinsic("simt.threadfence")
 threadfence_block = Intrinsic("simt.threadfence_block")
 threadfence_system = Intrinsic("simt.threadfence_system")
+ldca, ldcg, ldcs, ldcv, ldlu = (Intrinsic(f"simt.ld{x}") for x in ("ca", "cg", "cs", "cv", "lu"))
+stcg, stcs, stwb, stwt = (Intrinsic(f"simt.st{x}") for x in ("cg", "cs", "wb", "wt"))
 
 # Blocks and warps.
 syncthreads = Intrinsic("simt.syncthreads")
@@ -43,11 +45,11 @@ eq_sync = Intrinsic("simt.eq_sync")
 match_any_sync = Intrinsic("simt.match_any_sync")
 match_all_sync = Intrinsic("simt.match_all_sync")
 activemask = Intrinsic("simt.activemask")
+cg = Intrinsic("simt.cg")
 nanosleep = Intrinsic("simt.nanosleep")
 
 # Numbers.
 detach = Intrinsic("simt.detach")
-random = Intrinsic("simt.random")
 selp = Intrinsic("simt.selp")
 fma = Intrinsic("simt.fma")
 cbrt = Intrinsic("simt.cbrt")
@@ -92,6 +94,7 @@ __all__ = [
     "boolean",
     "brev",
     "cbrt",
+    "cg",
     "clz",
     "const",
     "detach",
@@ -111,6 +114,11 @@ __all__ = [
     "int64",
     "laneid",
     "lanemask_lt",
+    "ldca",
+    "ldcg",
+    "ldcs",
+    "ldcv",
+    "ldlu",
     "libdevice",
     "local",
     "map_eigenvalues",
@@ -121,7 +129,6 @@ __all__ = [
     "polar",
     "popc",
     "quaternion",
-    "random",
     "rsqrt",
     "selp",
     "shared",
@@ -129,6 +136,10 @@ __all__ = [
     "shfl_sync",
     "shfl_up_sync",
     "shfl_xor_sync",
+    "stcg",
+    "stcs",
+    "stwb",
+    "stwt",
     "syncthreads",
     "syncthreads_and",
     "syncthreads_count",

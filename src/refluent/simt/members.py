@@ -13,6 +13,7 @@ import torch
 
 from refluent import _torch_private
 from refluent.compiler.ir import Array
+from refluent.compiler.passes.grid_barriers import has_grid_barriers
 from refluent.simt import mapping, readers
 from refluent.simt.differentiation import Differentiation
 from refluent.simt.executable import Tensors
@@ -171,10 +172,12 @@ class _Member(torch.autograd.Function):
 def _all_at_once(
     member: _Signature, form: Multilinear, axes: Multilinear, samples: int
 ) -> tuple[torch.Tensor, ...] | None:
-    """None for a launch with a journal, whose layout is that of a grid for one sample."""
+    """None for a launch with a journal or a grid's barrier, which are for one sample's grid."""
     launch, plan = member.launch, member.launch.call.plan
     family = launch.family if launch.is_sound else None
     if (family and family.journal.sites) or any(x.aliased for x in plan.shapes):
+        return None
+    if has_grid_barriers(plan.translation.function):
         return None
     batched = {x for group in axes.groups() for x, axis in group.items() if axis is not None}
     batched.update(x for _, x in plan.written)

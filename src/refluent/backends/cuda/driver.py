@@ -17,6 +17,8 @@ _NAMES = {
     "get_function": "cuModuleGetFunction",
     "function_attribute": "cuFuncGetAttribute",
     "launch": "cuLaunchKernel",
+    "launch_cooperative": "cuLaunchCooperativeKernel",
+    "resident_blocks": "cuOccupancyMaxActiveBlocksPerMultiprocessor",
     "allocate": "cuMemAlloc_v2",
     "allocate_host": "cuMemHostAlloc",
     "map_host": "cuMemHostGetDevicePointer_v2",

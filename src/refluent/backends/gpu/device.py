@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from ctypes import c_int, c_void_p
+from struct import calcsize
+from typing import Any
 
 from refluent.backends.base import Compiled, Device, Dim3, Launch, Limits
 from refluent.backends.gpu.context import GpuContext
 from refluent.backends.gpu.driver import FUNCTION_ATTRIBUTES, Driver
-from refluent.backends.gpu.faults import FaultLog
+from refluent.backends.gpu.faults import FAULTS_LAYOUT, FaultLog
 from refluent.backends.gpu.lanes import map_to_hardware
 from refluent.backends.gpu.launch import layout_of, make_launch
 from refluent.backends.gpu.modules import Modules
 from refluent.backends.gpu.target import GpuTarget, symbol_of
+from refluent.compiler.c_printer import checks
+from refluent.compiler.errors import LaunchError
 from refluent.compiler.ir import Function
+from refluent.compiler.passes.grid_barriers import ARRIVALS
 
 
 class GpuDevice(GpuContext, Device):
@@ -48,6 +54,7 @@ class GpuDevice(GpuContext, Device):
             return function
 
         printed = map_to_hardware(kernel, self.target.lanes)
+        waits_for_grid = any(array.name == ARRIVALS for array in kernel.arrays())
         return make_launch(
             self,
             self.faults,
@@ -55,7 +62,33 @@ class GpuDevice(GpuContext, Device):
             layout_of(printed),
             function_for,
             self.faults.register(printed),
+            self._cooperatively(printed) if waits_for_grid else None,
         )
+
+    def _cooperatively(self, kernel: Function) -> Callable[..., int]:
+        """Stands for the driver's launch, for a kernel whose blocks must all be resident."""
+        layout, leading = layout_of(kernel), len(FAULTS_LAYOUT) if checks(kernel) else 0
+        starts = [0] * bool(leading) + [*range(leading, len(layout))]
+        offsets = [calcsize(layout[: k + 1]) - calcsize(layout[k]) for k in starts]
+
+        def send(function: c_void_p, *arguments: Any) -> int:
+            blocks, threads, shared = (
+                math.prod(arguments[:3]),
+                math.prod(arguments[3:6]),
+                arguments[6],
+            )
+            each = self.driver.get("resident_blocks", c_int, function, threads, shared)
+            if blocks > (most := each * self.limits.processors):
+                raise LaunchError(
+                    f"Kernel {kernel.name} syncs its grid, so all {blocks:,} blocks must be "
+                    f"resident at once, and this GPU holds at most {most:,} of them.",
+                    remedy="Launch fewer blocks, and give each thread several elements. A "
+                    "derivative can need more registers, and so fit fewer blocks.",
+                )
+            addresses = (c_void_p * len(offsets))(*(arguments[9][1] + x for x in offsets))
+            return self.driver.functions["launch_cooperative"](function, *arguments[:8], addresses)
+
+        return send
 
     def synchronize(self) -> None:
         self.wait()

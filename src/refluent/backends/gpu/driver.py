@@ -19,6 +19,8 @@ ARGUMENTS: Mapping[str, list[Any]] = {
     "get_function": [POINTER(c_void_p), c_void_p, c_char_p],
     "function_attribute": [POINTER(c_int), c_int, c_void_p],
     "launch": [c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), POINTER(c_void_p)],
+    "launch_cooperative": [c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p)],
+    "resident_blocks": [POINTER(c_int), c_void_p, c_int, c_size_t],
     "allocate": [POINTER(c_void_p), c_size_t],
     "allocate_host": [POINTER(c_void_p), c_size_t, c_uint],
     "map_host": [POINTER(c_void_p), c_void_p, c_uint],

@@ -17,6 +17,8 @@ _NAMES = {
     "get_function": "hipModuleGetFunction",
     "function_attribute": "hipFuncGetAttribute",
     "launch": "hipModuleLaunchKernel",
+    "launch_cooperative": "hipModuleLaunchCooperativeKernel",
+    "resident_blocks": "hipModuleOccupancyMaxActiveBlocksPerMultiprocessor",
     "allocate": "hipMalloc",
     "allocate_host": "hipHostMalloc",
     "map_host": "hipHostGetDevicePointer",

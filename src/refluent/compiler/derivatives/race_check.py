@@ -272,7 +272,8 @@ class _Tagging(Rewriter):
         names = {op.name for op in check.function.body.walk()}
         self.has_barriers = not names.isdisjoint(BLOCK_COLLECTIVES)
         self.has_warp_barriers = not names.isdisjoint(_WARP_BARRIERS)
-        self.passed = {_Level.BLOCK: variable(I64), _Level.WARP: variable(I64)}  # Barriers so far.
+        self.has_grid_barriers = "grid_barrier" in names
+        self.passed = {level: variable(I64) for level in _Level}  # Barriers so far.
 
         shared = [x for x in check.function.arrays() if x.space is Space.SHARED]
         dynamic = [x.dtype.itemsize for x in shared if x.is_dynamic]
@@ -314,7 +315,8 @@ class _Tagging(Rewriter):
             for level in self.levels(op.array):
                 self.visit(op, level)
         elif _orders_memory(op):
-            for level in self.passed if op.name in BLOCK_COLLECTIVES else [_Level.WARP]:
+            widest = 0 if op.name == "grid_barrier" else 1 if op.name in BLOCK_COLLECTIVES else 2
+            for level in [*_Level][widest:]:
                 count = self.passed[level]
                 self.store(count, (), self.apply("add", self.load(count, ()), 1))
         elif op.name == "check" and self.remembered:  # A thread that stops shows no more races.
@@ -331,7 +333,8 @@ class _Tagging(Rewriter):
         element = self.flat_index(self.all_new(op.indices), op.array.shape)
         place = self.place(op, tags, element)
 
-        kind_bits = 29 if level is _Level.LAUNCH else 26
+        has_phases = level is not _Level.LAUNCH or self.has_grid_barriers
+        kind_bits = 26 if has_phases else 29
         owner, owner_bits = self.owner(level, tags)
         phase = self.phase(level)
         owner_shift, phase_shift = 2 + kind_bits, 2 + kind_bits + owner_bits
@@ -357,9 +360,7 @@ class _Tagging(Rewriter):
 
         def swap() -> None:
             old = self.term(self.atomic("exch", tags, place, mine.value))
-            is_current = (
-                old.ne(0) if level is _Level.LAUNCH else ((old ^ mine) >> phase_shift).eq(0)
-            )
+            is_current = ((old ^ mine) >> phase_shift).eq(0) if has_phases else old.ne(0)
             self.branch(is_current.value, partial(meet, old))
 
         if op.name == "store":
@@ -388,11 +389,11 @@ class _Tagging(Rewriter):
             return member, 10
         first = self.block_in_grid()
         owner = first if self.has_barriers else first * self.product(BLOCK_SIZE) + member
-        return owner, 0 if tags.dtype is I32 else 32
+        return owner, 14 if self.has_grid_barriers else 0 if tags.dtype is I32 else 32
 
     def phase(self, level: _Level) -> Term:
         """Never zero where there are phases, so that an empty tag belongs to none."""
-        if level is _Level.LAUNCH:
+        if level is _Level.LAUNCH and not self.has_grid_barriers:
             return self.term(Const(I64, 0))
         count = self.term(self.load(self.passed[level], ())) << 1 | 1
         return count << 5 | self.thread_in_block() // WARP if level is _Level.WARP else count

@@ -145,7 +145,8 @@ class Recomputation(Rewriter):
         if op.array is not None or op.name == "shuffle":
             return [zero(result.type) for result in op.results]  # Only a `keep` uses these.
         if op.name in COLLECTIVES:
-            op = replace(op, attr=frozenset(self.tiles[x] for x in self.filling))
+            name = "barrier" if op.name == "grid_barrier" else op.name  # Only tiles are written.
+            op = replace(op, name=name, attr=frozenset(self.tiles[x] for x in self.filling))
         return super().rewrite(op)
 
     def taping_loop(self, op: Op) -> Values:

@@ -112,6 +112,7 @@ class _Sweep(Recomputation):
     def sweep_op(self, op: Op, given: Value | None, cotangents: Cotangents) -> None:
         if op.name in COLLECTIVES:
             name = "barrier" if op.name in BLOCK_COLLECTIVES else "warp_barrier"
+            name = op.name if op.name == "grid_barrier" else name
             self.emit(name, attr=self.shadows.exchanged | frozenset(self.tiles.values()))
         if op.name in WRITES and op.array in self.activity:
             self.add(cotangents, op.operands[-1], self.shadows.of_write(self, op))

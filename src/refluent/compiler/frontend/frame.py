@@ -24,6 +24,7 @@ from refluent.compiler.frontend import (
     sequences,
     small,
     syntax,
+    ufuncs,
 )
 from refluent.compiler.frontend.emitter import OPERATIONS_PER_CALL, Emitter
 from refluent.compiler.frontend.function import DeviceFunction
@@ -39,11 +40,9 @@ from refluent.compiler.frontend.items import (
     NONE,
     UNSET,
     ZERO,
-    Complex,
     Invocation,
     Item,
     Static,
-    is_tuple,
     noun,
     rebuild,
 )
@@ -185,7 +184,7 @@ class Frame(Statements):
         if obj is gradients.grad or obj is gradients.value_and_grad:
             return self._gradient_of(obj, *arguments, **keywords)
         if name in FUNCTIONS and is_elementwise(name):
-            return self._call_elementwise(name, arguments, keywords)
+            return ufuncs.call(e, self._call_intrinsic, name, arguments, keywords)
         if name in FUNCTIONS:
             return self._call_intrinsic(name, FUNCTIONS[name], arguments, keywords)
         if not isinstance(obj, str) and (dtype := as_dtype(obj)):
@@ -240,7 +239,7 @@ class Frame(Statements):
         if is_overridden(cls, "__init__") or signature.parameters.keys() != fields.keys():
             raise self.e.error(
                 f"A kernel can make a {cls.__name__} only if it takes exactly its fields.",
-                "Make it outside the kernel, or remove its __init__ and its fields with init=False.",
+                "Make it outside the kernel, or remove its __init__ and any init=False.",
             )
 
         def default(name: str) -> Item:
@@ -259,22 +258,6 @@ class Frame(Statements):
         if isinstance(argnums, tuple):
             return Static(make(f, tuple([constant_integer(self.e, x, role) for x in argnums])))
         return Static(make(f, constant_integer(self.e, argnums, role)))
-
-    def _call_elementwise(self, name: str, arguments: Sequence[Item], keywords: Keywords) -> Item:
-        def of_numbers(*numbers: Item) -> Item:
-            given = dict(zip(keywords, numbers[len(arguments) :], strict=True))
-            own = (
-                name.replace("numpy.", "cmath.")
-                if numbers and isinstance(numbers[0], Complex)
-                else name
-            )
-            own = own if own in FUNCTIONS else name
-            return self._call_intrinsic(own, FUNCTIONS[own], numbers[: len(arguments)], given)
-
-        operands = [arithmetic.scalar(self.e, x) for x in (*arguments, *keywords.values())]
-        if any(small.is_array(x) or is_tuple(x) for x in operands):
-            return small.elementwise(self.e, of_numbers, *operands)
-        return of_numbers(*operands)
 
     def _fill_fields(
         self, new: FunctionType, arguments: Sequence[Item], keywords: Keywords

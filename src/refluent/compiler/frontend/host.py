@@ -114,7 +114,9 @@ def attribute(e: Emitter, owner: Any, name: str) -> Item:
             found = e.bindings.watch(owner, name, lambda: getattr(owner, name))
     except Exception as error:
         reason = f"{noun(Static(owner))} has no attribute `{name}`."
-        raise e.error(reason, substitute(name) or suggestion(name, dir(owner))) from error
+        own = str(error).partition("`. ")[2] if module == "refluent.simt" else ""
+        own = "" if own.startswith("The manual") else own
+        raise e.error(reason, own or substitute(name) or suggestion(name, dir(owner))) from error
     return lift(e, found, name)
 
 

@@ -175,7 +175,7 @@ def rearranged(
     """The new places are those of the array's own elements, or else of those in `source`."""
     try:
         where = np.asarray(change(places(array)))
-    except (ValueError, IndexError, TypeError) as error:
+    except (ValueError, IndexError, TypeError, OverflowError) as error:
         raise e.error(
             f"For an array of shape {array.shape}, NumPy says: {error}.", "Check the shapes."
         ) from None

@@ -34,6 +34,7 @@ class Lowered:
     # New parameters from `exact_sums` and `spill`, each with the array that it is for.
     limbs: dict[Array, Array] = field(default_factory=dict)
     spilled: dict[Array, Array] = field(default_factory=dict)
+    arrivals: Array | None = None  # The new parameter from `grid_barriers`.
 
     def shared_layout(self, dynamic_bytes: int) -> tuple[int, dict[Value, int]]:
         """The size of a block's shared buffer, and the values of the offsets into it."""

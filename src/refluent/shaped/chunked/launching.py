@@ -19,8 +19,6 @@ from refluent.runtime.record import leaves, map_leaves
 from refluent.shaped.chunked import kernels, repairs
 from refluent.shaped.chunked.coefficients import ChunkOptions, Coefficients
 
-_SPAN, _COLUMNS = 4, 32
-
 
 class Tiles(NamedTuple):
     """The form, the length of a chunk, and the blocks of keys and columns that a program takes."""
@@ -62,7 +60,7 @@ def _tiles_for(
     stages = max(1, min(3, shared // (3 * needs(chunk))))
     fields = keys, values, chunk.bit_length() - 1, decay, options.logarithm, feedback
     # With so few inputs, a state for every chunk would be most of the memory.
-    span = _SPAN if decay < 2 and not feedback else 1
+    span = 4 if decay < 2 and not feedback else 1
     form = kernels.KernelForm(*fields, options.together.bit_length() - 1, span, precision)
     block = min(all_keys, 64 if precision == "half" else 32)
     stored = torch.bfloat16 if precision == "half" else torch.float32
@@ -196,7 +194,7 @@ def backward(
         query, key, feedback, dys, dvalue, *own, dfinal, dinitial, dstates, also_spoilt,
         *sizes, *blocks, tiles.stages,
     )  # fmt: skip
-    columns = min(_padded(state.size(3)), tiles.keys, _COLUMNS if tiles.form.span > 1 else 64)
+    columns = min(_padded(state.size(3)), tiles.keys, 32 if tiles.form.span > 1 else 64)
     for by_halves in (False, True)[: 1 + tiles.per_key]:
         block = min(tiles.keys, 32) if by_halves else tiles.keys
         _launch(

@@ -5,6 +5,7 @@ from refluent.compiler.frontend.intrinsics import (  # noqa: F401
     bits,
     classes,
     collectives,
+    libdevice,
     linear_algebra,
     mathematics,
     memory,
@@ -14,6 +15,7 @@ from refluent.compiler.frontend.intrinsics import (  # noqa: F401
     routines,
     spectral,
     threads,
+    xoroshiro,
 )
 from refluent.compiler.frontend.intrinsics.registry import (
     FUNCTIONS,

@@ -193,6 +193,8 @@ def transpose(e: Emitter, a: Item, axes: Item = NONE, *more: Item) -> Item:
 def _joining(name: str) -> Callable[..., Item]:
     def write(e: Emitter, arrays: Item, axis: Item = NONE) -> Item:
         given = [small.values(e, x) for x in several(arrays)]
+        if not given:
+            raise e.error(f"np.{name} has nothing to join.", "Pass at least one array.")
         starts = np.cumsum([0, *(len(x.elements) for x in given)])
         options = () if axis == NONE else _integers(e, axis, "An axis")
 

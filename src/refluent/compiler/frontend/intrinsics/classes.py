@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import is_dataclass
 from typing import Any
 
@@ -97,6 +98,7 @@ def replace(e: Emitter, self: NamedFields, /, **changes: Item) -> Item:
 def _inherited(write: Any) -> Any:
     """A method of `tuple` itself, which sees the elements whatever a subclass overrides."""
 
+    @functools.wraps(write)
     def method(e: Emitter, self: Item, *others: Item) -> Item:
         if not isinstance(self, tuple):
             raise e.error(f"A tuple is needed here, not {noun(self)}.", "Pass `self` first.")

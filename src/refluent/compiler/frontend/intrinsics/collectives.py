@@ -11,7 +11,7 @@ from refluent.compiler.frontend.emitter import Emitter
 from refluent.compiler.frontend.intrinsics.bits import ffs
 from refluent.compiler.frontend.intrinsics.registry import FUNCTIONS, Intrinsic, intrinsic, routine
 from refluent.compiler.frontend.intrinsics.threads import warp_mask
-from refluent.compiler.frontend.items import NONE, Item, Member, Narrow, WeakFloat, Whole
+from refluent.compiler.frontend.items import NONE, Item, Member, Narrow, Static, WeakFloat, Whole
 from refluent.compiler.frontend.numbers import (
     as_bool,
     as_float,
@@ -29,6 +29,17 @@ from refluent.compiler.terms import Term
 def syncthreads(e: Emitter) -> None:
     """`syncthreads()`: waits for the threads of the block that have not returned."""
     e.emit("barrier")
+
+
+@intrinsic("simt.cg.this_grid")
+def this_grid(e: Emitter) -> Item:
+    """`cg.this_grid()`: all the launch's threads. Its `sync()` waits for them."""
+    return Static(Intrinsic("internal.grid"))
+
+
+@intrinsic("internal.grid.sync")
+def sync_grid(e: Emitter) -> None:
+    e.emit("grid_barrier")
 
 
 def _count(e: Emitter, condition: Value) -> Term:

@@ -101,8 +101,6 @@ def substitute(name: str) -> str | None:
     last = name.rpartition(".")[2]
     if last in ("rand", "random", "randn", "uniform", "normal"):
         return "Use simt.random.uniform(seed, index) or simt.random.normal(seed, index)."
-    if last in ("cg", "this_grid"):
-        return "Blocks cannot wait for each other: split the kernel into two launches there."
     if last == "fp16":
         return "Use the ordinary operators, which compute float16 data in float32."
     options = (f"{package}.{last}" for package in ("builtins", "math", "numpy", "simt"))
