@@ -9,7 +9,7 @@ from support.step_programs import EXAMPLES, layer_norm_lstm, lstm, lstm_backward
 
 from refluent.backends import device_for, target_named
 from refluent.compiler.errors import ToolchainError
-from refluent.recurrent.program import Product, Reduce, Sequence, Weight
+from refluent.recurrent.program import Product, RowReduce, Sequence, Weight
 from refluent.recurrent.schedules.persistent import CLUSTER, GRID
 from refluent.recurrent.schedules.persistent.choice import Chip, fastest, fitting_layouts
 from refluent.recurrent.schedules.persistent.layout import PersistentLayout, Team
@@ -69,8 +69,8 @@ def test_compiles_without_a_gpu(number, target, chip):
     [
         (lstm, [[Product]]),
         (lstm_backward, [[Product]]),
-        (layer_norm_lstm, [[Product], [Reduce], [Reduce], [Reduce], [Reduce]]),
-        (step_programs.attention, [[Product, Product, Reduce], [Reduce], [Reduce]]),
+        (layer_norm_lstm, [[Product], [RowReduce], [RowReduce], [RowReduce], [RowReduce]]),
+        (step_programs.attention, [[Product, Product, RowReduce], [RowReduce], [RowReduce]]),
         (step_programs.elementwise, [[]]),
     ],
     ids=named,

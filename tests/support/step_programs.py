@@ -14,7 +14,7 @@ from refluent.recurrent.program import (
     PerRow,
     Product,
     Read,
-    Reduce,
+    RowReduce,
     Segment,
     Sequence,
     State,
@@ -119,7 +119,7 @@ class Sketch:
 
     def reduce(self, operand, kind="sum"):
         (result,) = self.vectors(1)
-        self.body.append(Reduce(result, operand, kind))
+        self.body.append(RowReduce(result, operand, kind))
         return result
 
     def carry(self, value, next, from_zeros=False):

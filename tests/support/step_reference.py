@@ -4,7 +4,7 @@ import torch
 
 from refluent.compiler.ir import Const
 from refluent.compiler.passes.flatten import lower_scalar
-from refluent.recurrent.program import Map, Product, Read, Reduce, Sequence, Write
+from refluent.recurrent.program import Map, Product, Read, RowReduce, Sequence, Write
 
 # The primitives that PyTorch has under another name. It has most others under the same.
 _IN_PYTORCH = {
@@ -52,9 +52,9 @@ def run_reference(program, tensors, steps, batch):
                     results = _product(operation, operands, tensors[operation.weight].double())
                 case Map(function=function):
                     results = _evaluate(scalar[function], operands, device)
-                case Reduce(kind="sum"):
+                case RowReduce(kind="sum"):
                     results = [operands[0].sum(1, keepdim=True)]
-                case Reduce(kind="max"):
+                case RowReduce(kind="max"):
                     results = [operands[0].amax(1, keepdim=True)]
             for vector, result in zip(operation.results, results, strict=True):
                 values[vector] = result.expand(batch, vector.width)

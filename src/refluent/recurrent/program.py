@@ -154,7 +154,7 @@ class Map:
 
 
 @dataclass(frozen=True)
-class Reduce:
+class RowReduce:
     """Sum a vector's features, or take their maximum (NaN if any is), into a vector of width 1."""
 
     result: Vector
@@ -170,7 +170,7 @@ class Reduce:
         return (self.operand,)
 
 
-Operation = Read | Write | Product | Map | Reduce
+Operation = Read | Write | Product | Map | RowReduce
 
 
 @dataclass(frozen=True, eq=False)
@@ -228,7 +228,7 @@ class StepProgram:
                 agree = all(result.width == width for result in results)
                 broadcast = all(operand.width in (1, width) for operand in operands)
                 _require(agree and broadcast, "unequal widths", operation)
-            case Reduce(result):
+            case RowReduce(result):
                 _require(result.width == 1, "a result wider than 1", operation)
 
     def _require_kind(self, tensor: int, kinds: tuple[type, ...], where: object) -> None:

@@ -105,7 +105,7 @@ class _Assembly:
             weight = self.ports.index(op.attr.weight)
             self.body.append(program.Product(results, operands, weight, op.attr.blocks))
         else:
-            self.body.append(program.Reduce(results[0], operands[0], op.name))  # type: ignore[arg-type]
+            self.body.append(program.RowReduce(results[0], operands[0], op.name))  # type: ignore[arg-type]
         self._define(op.results, results)
 
     def _map(self, ops: list[Op], wanted: list[Value]) -> None:

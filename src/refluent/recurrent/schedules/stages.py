@@ -16,19 +16,19 @@ from refluent.recurrent.program import (
     Map,
     Product,
     Read,
-    Reduce,
+    RowReduce,
     Segment,
     StepProgram,
     Vector,
     Write,
 )
 
-RowOperation = Map | Reduce | Write
+RowOperation = Map | RowReduce | Write
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """Operations that can run feature by feature in one loop. None uses its `Reduce`s' results."""
+    """Operations that can run feature by feature in one loop. None uses its `RowReduce`s' results."""
 
     width: int
     operations: tuple[RowOperation, ...]
@@ -43,8 +43,8 @@ class Sweep:
         return _inputs(self.operations)
 
     @property
-    def reductions(self) -> list[Reduce]:
-        return [operation for operation in self.operations if isinstance(operation, Reduce)]
+    def reductions(self) -> list[RowReduce]:
+        return [operation for operation in self.operations if isinstance(operation, RowReduce)]
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def _split_into_sweeps(operations: Iterable[RowOperation]) -> tuple[Sweep, ...]:
         if turn % 2 != (width != 1):
             turn += 1
         sweeps[turn, width].append(operation)
-        ready.update(dict.fromkeys(operation.results, turn + isinstance(operation, Reduce)))
+        ready.update(dict.fromkeys(operation.results, turn + isinstance(operation, RowReduce)))
     return tuple(Sweep(width, tuple(sweeps[turn, width])) for turn, width in sorted(sweeps))
 
 

@@ -124,7 +124,7 @@ def identity(e: Emitter, n: Item, dtype: Item = NONE) -> Item:
 @intrinsic("numpy.arange")
 def arange(e: Emitter, *bounds: Item, dtype: Item = NONE) -> Item:
     numbers = range(*_integers(e, bounds, "A bound of np.arange"))
-    small.checked_shape(e, [len(numbers)])
+    small.checked_shape(e, [max(0, -((numbers.start - numbers.stop) // numbers.step))])
     return _constants(e, np.array(numbers), dtype)
 
 

@@ -11,7 +11,7 @@ import torch
 from refluent.backends.cpu.vector_printer import print_vector_function
 from refluent.compiler import ir
 from refluent.compiler.passes.flatten import lower_scalar
-from refluent.recurrent.program import Map, Reduce, Segment, Sequence, State, Vector, Write
+from refluent.recurrent.program import Map, RowReduce, Segment, Sequence, State, Vector, Write
 from refluent.recurrent.schedules.cpu.layout import CpuLayout
 from refluent.recurrent.schedules.stages import Stage, Sweep
 
@@ -87,7 +87,7 @@ class _Printer:
                     body += [self.keep(x, _name(x)) for x in results if x in self.layout.offsets]
                 case Write(operand, target):
                     body.append(self.write(operand, target))
-                case Reduce(result, operand, kind):
+                case RowReduce(result, operand, kind):
                     lanes = (
                         f"rf_select_v{self.real}(inside, {_name(operand)}, {self.neutral(kind)})"
                     )

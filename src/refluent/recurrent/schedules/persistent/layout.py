@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from refluent.recurrent.program import Product, Read, Reduce, StepProgram, Vector
+from refluent.recurrent.program import Product, Read, RowReduce, StepProgram, Vector
 from refluent.recurrent.schedules.persistent.phases import Phase, is_constant
 
 THREADS = 256
@@ -114,7 +114,7 @@ class PersistentLayout:
             for operation in program.body
             if isinstance(operation, Product)
         }
-        self.reductions_at: dict[Reduce, int] = {}
+        self.reductions_at: dict[RowReduce, int] = {}
         self._place_mail()
         self._place_buffers()
         self._place_weights(shared_limit)
@@ -129,7 +129,7 @@ class PersistentLayout:
                 exchange = replace(self.exchanges[-1], received_bytes=0)
             self.exchanges.append(exchange)
             for operation in phase.sent:
-                if isinstance(operation, Reduce):
+                if isinstance(operation, RowReduce):
                     size = 4 * self.team.rows * self.team.blocks
                     self.reductions_at[operation] = exchange.common_bytes
                     exchange.common_bytes += size

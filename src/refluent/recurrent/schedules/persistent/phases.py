@@ -13,7 +13,7 @@ from refluent.recurrent.program import (
     Map,
     Product,
     Read,
-    Reduce,
+    RowReduce,
     Sequence,
     StepProgram,
     Vector,
@@ -27,7 +27,7 @@ class Phase:
 
     reads: list[Read] = field(default_factory=list)
     urgent: list[Map] = field(default_factory=list)
-    sent: list[Product | Reduce] = field(default_factory=list)
+    sent: list[Product | RowReduce] = field(default_factory=list)
     deferred: list[Map] = field(default_factory=list)
     writes: list[Write] = field(default_factory=list)
 
@@ -40,12 +40,12 @@ class Phase:
 def split_into_phases(program: StepProgram) -> list[Phase]:
     """At least two phases, of which the last sends nothing. Reads of constants are left out."""
     ready: dict[Vector, int] = defaultdict(int)
-    placed: list[tuple[int, Map | Write | Product | Reduce]] = []
+    placed: list[tuple[int, Map | Write | Product | RowReduce]] = []
     for operation in program.body:
         if not isinstance(operation, Read):
             number = max((ready[operand] for operand in operation.operands), default=0)
             placed.append((number, operation))
-            is_sent = isinstance(operation, Product | Reduce)
+            is_sent = isinstance(operation, Product | RowReduce)
             ready.update(dict.fromkeys(operation.results, number + is_sent))
     last = max([1, *ready.values()])
 

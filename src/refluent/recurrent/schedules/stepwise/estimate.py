@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import torch
 
-from refluent.recurrent.program import Map, Product, Reduce, StepProgram
+from refluent.recurrent.program import Map, Product, RowReduce, StepProgram
 from refluent.recurrent.schedules.stages import split_into_stages
 
 # In nanoseconds: a product and the kernel after it, or one step of a kernel that loops by itself.
@@ -28,7 +28,7 @@ def step_nanoseconds(program: StepProgram, batch: int) -> float:
         outputs = sum(vector.width for vector in operation.results)
         if isinstance(operation, Product):
             each_row += inputs * outputs / operation.blocks / _rate(program, operation)
-        if not isinstance(operation, Map | Reduce):
+        if not isinstance(operation, Map | RowReduce):
             each_row += (inputs + outputs) / _ELEMENTS_MOVED
     latency = _STAGE * (len(split_into_stages(program)) - 1) or _STEP_WITHOUT_PRODUCTS
     return latency + batch * each_row

@@ -28,7 +28,7 @@ from refluent.compiler.ir import (
 from refluent.compiler.passes.rewrite import Rewriter
 from refluent.compiler.sizes import ceil_div, round_up
 from refluent.compiler.terms import Term
-from refluent.recurrent.program import Map, PerFeature, Reduce, Segment, Sequence, Vector, Write
+from refluent.recurrent.program import Map, PerFeature, RowReduce, Segment, Sequence, Vector, Write
 from refluent.recurrent.schedules.stages import Sweep
 from refluent.recurrent.schedules.stepwise.addresses import (
     ENTRIES,
@@ -174,13 +174,13 @@ class _Writer(Rewriter):
         for reduction, total in self.reduce_block(sweep.reductions, totals):
             self.store(held[reduction.result], [Const(I64, 0)], total)
 
-    def combine(self, reduction: Reduce, first: Value, second: Value) -> Value:
+    def combine(self, reduction: RowReduce, first: Value, second: Value) -> Value:
         a, b = self.term(first), self.term(second)
         return (a + b if reduction.kind == "sum" else ((a > b) | a.ne(a)).select(a, b)).value
 
     def reduce_block(
-        self, reductions: list[Reduce], totals: Iterable[Value]
-    ) -> Iterable[tuple[Reduce, Value]]:
+        self, reductions: list[RowReduce], totals: Iterable[Value]
+    ) -> Iterable[tuple[RowReduce, Value]]:
         """Gives every thread the block's totals, at the cost of one barrier for them all."""
         totals = list(totals)
         for distance in (16, 8, 4, 2, 1):
