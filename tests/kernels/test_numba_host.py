@@ -88,3 +88,25 @@ def test_bit_casts(device):
     x = torch.tensor([1.5, -3.25, 1e-40], device=device)
     run = in_a_kernel(lambda x: L.int_as_float(L.float_as_int(x) ^ 0x80000001), ())
     assert torch.equal(run(x), (x.view(torch.int32) ^ -(2**31) + 1).view(torch.float32))
+
+
+def test_a_kernel_reads_and_writes_device_arrays_by_name():
+    prices, sold = simt.to_device(np.array([2.0, 3.0])), simt.to_device(np.zeros(2))
+
+    @simt.jit
+    def bill(counts, totals, *, tax=2.0):
+        i = simt.grid(1)
+        totals[i] = counts[i] * prices[i] * tax
+        sold[i] += counts[i]
+
+    def billed():
+        totals = np.zeros(2)
+        bill[1, 2](np.array([1.0, 10.0]), totals)
+        return totals.tolist()
+
+    assert billed() == [4, 60]
+    prices.copy_to_device(np.array([5.0, 7.0]))
+    assert billed() == [10, 140]
+    prices, sold = sold, prices
+    assert billed() == [4, 400]
+    assert sold.copy_to_host().tolist() == [6, 17]

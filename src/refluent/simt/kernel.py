@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from refluent import _torch_private
 from refluent.compiler.errors import DerivativeError, LaunchError
-from refluent.compiler.frontend import DeviceFunction
+from refluent.compiler.frontend import ArrayCaptured, DeviceFunction
 from refluent.runtime.script import Attempt
 from refluent.simt import explicit, foreign, inspection, operators, signature, tracing
 from refluent.simt.geometry import Request
@@ -118,7 +118,7 @@ class Launch:
                     return None
         kernel, leaves = self.kernel, self.kernel.leaves(arguments, named)
         if not _torch_private.tracing():
-            return self._eagerly(leaves)
+            return self._capturing(arguments, named, leaves)
         if _torch_private.jit_tracing():
             raise operators.not_for_jit_trace(kernel.planner)
         if self.run is not launch or _torch_private.transforming():
@@ -131,6 +131,21 @@ class Launch:
             if is_dynamo_compiling():
                 _torch_private.break_graph(self._not_recorded(obstacle))
             torch.compiler.disable(self._outside_the_graph)(leaves, obstacle)
+
+    @_torch_private.never_compiled
+    def _capturing(
+        self, arguments: tuple[Any, ...], named: dict[str, Any], leaves: list[Any]
+    ) -> None:
+        """Passes the device arrays that the kernel reads by name as further arguments."""
+        found: tuple[Any, ...] = ()
+        while True:
+            try:
+                return self._eagerly(leaves)
+            except ArrayCaptured as missing:
+                if any(x is missing.array for x in found):  # Another thread has replaced them.
+                    raise
+                found = self.kernel.planner.captured = (*found, missing.array)
+                leaves = self.kernel.leaves(arguments, named)
 
     def _outside_the_graph(self, leaves: list[Any], obstacle: str) -> None:
         """`torch.compile` breaks its graph here. Any other tracer would leave the launch out."""
@@ -204,6 +219,7 @@ class Kernel(DeviceFunction, Launchable):
                 raise LaunchError(reason, self.position, remedy) from None
             bound.apply_defaults()
             arguments = (*bound.args, *bound.kwargs.values())
+        arguments += self.planner.captured
         if _PLAIN.issuperset(map(type, arguments)) and not any(map(_is_complex, arguments)):
             return list(arguments)
         return signature.leaves(arguments)

@@ -132,6 +132,7 @@ class SourcePlanner(Planner):
     def __init__(self, source: frontend.DeviceFunction, *, boundscheck: bool, debug: bool) -> None:
         super().__init__(source.py_func.__name__, source.position, debug=debug)
         self.source, self.boundscheck = source, boundscheck
+        self.captured: tuple[Any, ...] = ()  # Device arrays that the source reads by name.
         # Each lasts as long as a translation that belongs to it.
         self._histories: WeakValueDictionary[Hashable, Revisions] = WeakValueDictionary()
 
@@ -139,6 +140,7 @@ class SourcePlanner(Planner):
         types = tuple(signature.without_layout(kind, kinds) for kind in kinds)
         history = self._histories.setdefault(types, Revisions(self.name, self.position))
         parameters, bindings = signature.Parameters.declare(kinds, names), NotedBindings(history)
+        captured = bindings.watch(self, "captured", lambda: self.captured) if self.captured else ()
         try:
             body = frontend.translate(
                 self.source,
@@ -147,6 +149,7 @@ class SourcePlanner(Planner):
                 debug=self.debug,
                 bindings=bindings,
                 fixed_sizes=parameters.fixed_sizes,
+                captured=captured,
             )
         except frontend.SizesNeeded as needed:
             axes = (

@@ -8,6 +8,7 @@ across control flow. What an expression stands for is one of the `items`: `numbe
 
 from refluent.compiler.frontend.bindings import Bindings
 from refluent.compiler.frontend.function import DeviceFunction
+from refluent.compiler.frontend.host import ArrayCaptured
 from refluent.compiler.frontend.items import Complex, Static, rebuild
 from refluent.compiler.frontend.numbers import element
 from refluent.compiler.frontend.objects import as_dtype, contents, has_own_operators, sequence_class
@@ -16,6 +17,7 @@ from refluent.compiler.frontend.translation import Argument, ComplexPairs, Flipp
 
 __all__ = [
     "Argument",
+    "ArrayCaptured",
     "Bindings",
     "Complex",
     "ComplexPairs",

@@ -57,6 +57,7 @@ class Emitter(Builder):
         self.occurrences: Counter[Hashable] = Counter()
         self.sizes: set[Value] = set()  # Of the arguments, where `sizes` could have them fixed.
         self.fixed_sizes: Mapping[Value, int] = {}
+        self.captured: dict[int, Any] = {}  # The items of device arrays, by their `id`.
         # The origins of small arrays that must be in memory, and of those that are found to be so.
         self.writable: frozenset[Hashable] = frozenset()
         self.written: set[Hashable] = set()

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from refluent.compiler.dtypes import F64, I64, U64
+from refluent.compiler.errors import CompileError, Position
 from refluent.compiler.frontend.emitter import Emitter
 from refluent.compiler.frontend.intrinsics import VALUES, Intrinsic, is_intrinsic, substitute
 from refluent.compiler.frontend.items import ArrayView, Complex, Item, Member, Static, noun, rebuild
@@ -28,6 +29,15 @@ MAX_CONSTANT_ARRAY = 65_536
 
 # Nobody rebinds what is in these, so a launch need not look.
 _STABLE_PACKAGES = frozenset({"math", "numpy", "torch", "numba", "operator", "refluent"})
+
+
+class ArrayCaptured(CompileError):
+    """The kernel reads a device array by name. A launch answers by passing it as an argument."""
+
+    def __init__(self, array: Any, name: str, position: Position | None) -> None:
+        reason = f"{name} is a device array that is not one of the kernel's arguments."
+        super().__init__(reason, position, "Pass it as an argument.")
+        self.array = array
 
 
 def lift(e: Emitter, obj: Any, name: str) -> Item:
@@ -50,6 +60,10 @@ def lift(e: Emitter, obj: Any, name: str) -> Item:
         return _lift_sequence(e, obj, name)
     if isinstance(obj, np.ndarray):
         return _constant_array(e, obj, name)
+    if id(obj) in e.captured:
+        return e.captured[id(obj)]
+    if hasattr(type(obj), "copy_to_host"):  # Ours, or one of Numba's.
+        raise ArrayCaptured(obj, name, e.position)
     if hasattr(type(obj), "__dlpack__") or hasattr(type(obj), "__cuda_array_interface__"):
         raise e.error(
             f"{name} is a tensor that is not one of the kernel's arguments.",

@@ -55,10 +55,12 @@ def translate(
     debug: bool = False,
     bindings: Bindings | None = None,
     fixed_sizes: Mapping[Value, int] | None = None,
+    captured: Sequence[object] = (),
 ) -> Block:
     """The body of the kernel `function`, or a `CompileError`, or `sizes.SizesNeeded`.
 
-    Keyword-only `arguments` come last. The Python values that it reads are recorded in `bindings`.
+    Keyword-only `arguments` come after the others, and last one for each `captured` device array.
+    The Python values that it reads are recorded in `bindings`.
     With `debug`, reading a variable that has not been assigned is a fault. The result holds dead
     code, and the count of a loop that does not run may be negative.
     """
@@ -70,7 +72,7 @@ def translate(
         e.fixed_sizes = fixed_sizes or {}
         e.sizes = {size for array in _arrays(arguments) for size in array.shape}
         try:
-            _execute(e, function, arguments)
+            _execute(e, function, arguments, captured)
         except CompileError:
             if e.written <= writable:  # Else it may come from a write that was left out.
                 raise
@@ -84,7 +86,9 @@ def translate(
     return e.block
 
 
-def _execute(e: Emitter, function: DeviceFunction, arguments: Sequence[Argument]) -> None:
+def _execute(
+    e: Emitter, function: DeviceFunction, arguments: Sequence[Argument], captured: Sequence[object]
+) -> None:
     try:
         frame = Frame(e, function)
         frame.locate(frame.definition)
@@ -92,6 +96,7 @@ def _execute(e: Emitter, function: DeviceFunction, arguments: Sequence[Argument]
             message = f"an axis has {{}} elements, and the kernel was traced for {known}"
             e.require(e.apply("eq", size, known), ValueError, message, size)
         items, parameters = [_item(e, x) for x in arguments], function.signature.parameters
+        e.captured = {id(x): items.pop() for x in reversed(captured)}
         keywords = [name for name, x in parameters.items() if x.kind is x.KEYWORD_ONLY]
         named = {name: items.pop() for name in reversed(keywords)}
         frame.execute(frame.match_arguments(items, named))

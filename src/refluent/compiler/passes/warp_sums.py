@@ -100,20 +100,20 @@ class _Unrolling(Rewriter):
         if op.name != "loop" or (factor := self.factor(op)) < 4:
             return super().rewrite(op)
         self.has_unrolled, (count, *initial) = True, self.all_new(op.operands)
-        turns = self.term(count).apply("max", 0) // factor
+        left, carried = self.term(count).apply("max", 0), tuple(initial)
+        done = self.term(Const(count.type, 0))
+        # A loop that is shorter than the factor still takes its sums four at a time.
+        for width in sorted({factor, 4, 1}, reverse=True):
+            turns = left // width
+            carried = self.loop(turns.value, carried, partial(self.several, op, done, width))
+            done, left = done + turns * width, left - turns * width
+        return carried
 
-        def several(turn: Value, *carried: Value) -> Values:
-            start, after = self.term(turn) * factor, carried
-            for place in range(factor):
-                after = tuple(self.inline(op.blocks[0], (start + place).value, *after)[1:])
-            return TRUE, *after
-
-        def one(place: Value, *carried: Value) -> Values:
-            return self.inline(op.blocks[0], (turns * factor + place).value, *carried)
-
-        return self.loop(
-            (count - turns * factor).value, self.loop(turns.value, initial, several), one
-        )
+    def several(self, loop: Op, first: Term, width: int, turn: Value, *carried: Value) -> Values:
+        start = first + self.term(turn) * width
+        for place in range(width):
+            carried = tuple(self.inline(loop.blocks[0], (start + place).value, *carried)[1:])
+        return TRUE, *carried
 
     def factor(self, loop: Op) -> int:
         (body,), count = loop.blocks, loop.operands[0]

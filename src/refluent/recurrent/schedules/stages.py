@@ -28,7 +28,7 @@ RowOperation = Map | RowReduce | Write
 
 @dataclass(frozen=True)
 class Sweep:
-    """Operations that can run feature by feature in one loop. None uses its `RowReduce`s' results."""
+    """Operations that can run feature by feature in one loop. None uses a reduction of theirs."""
 
     width: int
     operations: tuple[RowOperation, ...]
