@@ -8,6 +8,11 @@ import types
 import torch
 
 IN_WARP = ("lookup", "resample", "wave", "pairs")
+_BY_ROWS = ("p2g", "grid_op", "g2p")  # Each row of these kernels' arrays is a vector or a matrix.
+
+
+def _threads(name, arrays):
+    return len(arrays[-1]) if name in _BY_ROWS else arrays[-1].numel()
 
 
 def warp_launcher(device, cubin=None):
@@ -41,10 +46,19 @@ def _package_launcher(device):
 
     def launch(name, arrays, gradients=None):
         options = {"stream": wp.stream_from_torch(device)} if device.type == "cuda" else {}
+        kernel = getattr(warp_kernels, name)
+
+        def wrapped(arguments):
+            return [
+                wp.from_torch(x, parameter.type.dtype, return_ctype=True)
+                if torch.is_tensor(x)
+                else x
+                for x, parameter in zip(arguments, kernel.adj.args, strict=True)
+            ]
+
         if gradients:
-            options |= {"adjoint": True, "adj_inputs": [wp.from_torch(x) for x in gradients]}
-        inputs, kernel = [wp.from_torch(x) for x in arrays], getattr(warp_kernels, name)
-        wp.launch(kernel, arrays[-1].numel(), inputs, device=str(device), **options)
+            options |= {"adjoint": True, "adj_inputs": wrapped(gradients)}
+        wp.launch(kernel, _threads(name, arrays), wrapped(arrays), device=str(device), **options)
 
     return launch
 
@@ -57,8 +71,11 @@ def _cubin_launcher(path):
             raise RuntimeError(f"The CUDA driver refused Warp's cubin: {status!r}")
         return results[0] if results else None
 
-    def describe(x):
-        """Warp's `array_t`."""
+    def describe(x, by_rows):
+        """A number, or Warp's `array_t`."""
+        if not torch.is_tensor(x):
+            return struct.pack("i" if isinstance(x, int) else "f", x)
+        x = x.flatten(1)[:, 0] if by_rows and x.ndim > 1 else x
         shape, strides = ([*sizes, 0, 0, 0][:4] for sizes in (x.shape, [4 * s for s in x.stride()]))
         return struct.pack("QQ4i4iHH4x", x.data_ptr(), 0, *shape, *strides, x.ndim, 0)
 
@@ -68,8 +85,9 @@ def _cubin_launcher(path):
     def launch(name, arrays, gradients=None):
         entry = f"{name}_cuda_kernel_{'backward' if gradients else 'forward'}"
         function = checked(*driver.cuModuleGetFunction(module, entry.encode()))
-        n = arrays[-1].numel()
-        packed = [struct.pack("I4xQQ", n, n, 1), *map(describe, arrays + (gradients or []))]
+        n, packed = _threads(name, arrays), []
+        packed.append(struct.pack("I4xQQ", n, n, 1))
+        packed += [describe(x, name in _BY_ROWS) for x in arrays + (gradients or [])]
         pointers = (ctypes.c_char_p * len(packed))(*packed)
         stream = torch.cuda.current_stream().cuda_stream
         shape = (-(-n // 256), 1, 1, 256, 1, 1)

@@ -5,6 +5,7 @@ device, a dtype and the sizes, and gives the workload in both forms and the tens
 """
 
 import math
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -242,7 +243,8 @@ def g2p(x, gv, dt, xn, vn, Cn):
     xn[p] = mix(1.0, (x[p, 0], x[p, 1], x[p, 2]), dt, v)
 
 
-def mpm(device, dtype, N, n, steps):
+def mpm(device, dtype, N, n, steps, kernels=(p2g, grid_op, g2p)):
+    p2g, grid_op, g2p = kernels
     rand, randn = rng(device, dtype)
     dt = 0.02 / n
     x0 = torch.tensor([0.3, 2.6 / n, 0.3], device=device, dtype=dtype) + 0.4 * rand(N, 3)
@@ -300,7 +302,9 @@ def mpm(device, dtype, N, n, steps):
             s = step(*s)
         return s[0] + s[1]
 
-    return (lambda: run(ours)), (lambda: run(plain)), [v0, E]
+    solver = partial(run, ours)
+    solver.positions = x0
+    return solver, (lambda: run(plain)), [v0, E]
 
 
 # ---------------------------------------------------------------- 3. tile-sorted Gaussian splatting

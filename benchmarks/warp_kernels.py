@@ -53,6 +53,68 @@ def pairs(p: Matrix, y: Vector):
     y[i] = total
 
 
+Vec3s, Vec4s, Mat33s = (wp.array(dtype=x) for x in (wp.vec3, wp.vec4, wp.mat33))
+
+
+@wp.func
+def spline(x: wp.vec3, n: int):
+    g = x * float(n)
+    base = wp.vec3(wp.floor(g[0] - 0.5), wp.floor(g[1] - 0.5), wp.floor(g[2] - 0.5))
+    f = g - base
+    a, b, c = wp.vec3(1.5) - f, f - wp.vec3(1.0), f - wp.vec3(0.5)
+    middle = wp.vec3(0.75) - wp.cw_mul(b, b)
+    w = wp.matrix_from_rows(0.5 * wp.cw_mul(a, a), middle, 0.5 * wp.cw_mul(c, c))
+    return (int(base[0]) * n + int(base[1])) * n + int(base[2]), f, w
+
+
+@wp.kernel
+def p2g(
+    n: int, dt: float, x: Vec3s, v: Vec3s, C: Mat33s, Fo: Mat33s, E: Vector, grid: Vec4s, Fn: Mat33s
+):
+    p, eye, cells = wp.tid(), wp.identity(n=3, dtype=float), float(n)
+    first, f, w = spline(x[p], n)
+    F = (eye + dt * C[p]) @ Fo[p]
+    Fn[p] = F
+    J, R = wp.determinant(F), F
+    for _ in range(4):
+        R = 0.5 * (R + wp.transpose(wp.inverse(R)))
+    stress = E[p] * (2.0 * (F - R) @ wp.transpose(F) + J * (J - 1.0) * eye)
+    A, own = C[p] - dt * 4.0 * cells * cells * stress, v[p]
+    for i in range(3):
+        for j in range(3):
+            for k in range(3):
+                m = own + A @ ((wp.vec3(float(i), float(j), float(k)) - f) / cells)
+                weight = w[i, 0] * w[j, 1] * w[k, 2]
+                wp.atomic_add(
+                    grid, first + (i * n + j) * n + k, weight * wp.vec4(m[0], m[1], m[2], 1.0)
+                )
+
+
+@wp.kernel
+def grid_op(n: int, dt: float, grid: Vec4s, out: Vec3s):
+    i = wp.tid()
+    g = grid[i]
+    m = g[3] + 1e-10
+    b = g[1] / m - 9.8 * dt
+    out[i] = wp.vec3(g[0] / m, wp.where(i // n % n < 3 and b < 0.0, 0.0, b), g[2] / m)
+
+
+@wp.kernel
+def g2p(n: int, dt: float, x: Vec3s, gv: Vec3s, xn: Vec3s, vn: Vec3s, Cn: Mat33s):
+    p = wp.tid()
+    first, f, w = spline(x[p], n)
+    v, C = wp.vec3(0.0), wp.mat33(0.0)
+    for i in range(3):
+        for j in range(3):
+            for k in range(3):
+                g = w[i, 0] * w[j, 1] * w[k, 2] * gv[first + (i * n + j) * n + k]
+                v = v + g
+                C = C + wp.outer(4.0 * float(n) * g, wp.vec3(float(i), float(j), float(k)) - f)
+    xn[p] = x[p] + dt * v
+    vn[p] = v
+    Cn[p] = C
+
+
 if __name__ == "__main__":
     wp.init()
     options = {"arch": 90, "module_dir": sys.argv[1], "use_ptx": False, "strip_hash": True}

@@ -41,3 +41,22 @@ def test_the_waveform_inversion_finds_the_lens():
 def test_the_spiking_network_reads_digits():
     pytest.importorskip("sklearn")
     assert example("spiking")["main"](epochs=6) > 0.9
+
+
+def test_the_beam_gives_up_its_stiffness(tmp_path):
+    pytest.importorskip("matplotlib")
+    found = example("soft_body")["main"](steps=150, picture=tmp_path / "beam.png")
+    assert found == pytest.approx(300, rel=0.01)
+
+
+def test_molecules_conserve_their_energy(tmp_path):
+    pytest.importorskip("matplotlib")
+    drift, exchange = example("molecules")["main"](side=8, steps=100, picture=tmp_path / "gas.png")
+    assert drift < 0.02 * exchange
+
+
+def test_gaussians_come_to_look_like_the_photograph(tmp_path):
+    pytest.importorskip("skimage")
+    pytest.importorskip("matplotlib")
+    first, last = example("gaussians")["main"](64, 300, 50, picture=tmp_path / "fit.png")
+    assert last > first + 10

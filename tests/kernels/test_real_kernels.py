@@ -9,6 +9,7 @@ import torch
 from refluent.simt import taping
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
+import mpm
 from more_kernels import WORK
 
 
@@ -23,5 +24,11 @@ def test_values_and_gradients(name, device, monkeypatch):
     monkeypatch.setitem(taping.MOST_BYTES, device.type, 0)
     make, sizes, *_ = WORK[name]
     ours, plain, leaves = make(device, torch.float64, *sizes)
+    for found, expected in zip(results(ours, leaves), results(plain, leaves), strict=True):
+        assert (found - expected).norm() <= 1e-9 * expected.norm()
+
+
+def test_the_material_point_solver_with_small_arrays(device):
+    ours, plain, leaves = mpm.with_arrays(device, torch.float64, *WORK["mpm"][1])
     for found, expected in zip(results(ours, leaves), results(plain, leaves), strict=True):
         assert (found - expected).norm() <= 1e-9 * expected.norm()

@@ -74,10 +74,9 @@ class Executable:
             (op.position for op in function.body.walk() if op.array and is_tape(op.array)), None
         )
         on_host = () if can.own_memory else written_arrays(function.body)
-        takes_copies = privatisation.takes_copies(target) and not choices.is_exact
         function, self.tapes, self.wave, self.shared_size, self.copies = for_launch(
             function,
-            sums=(*sums, *self.contended) if takes_copies else (),
+            sums=(*sums, *self.contended) if privatisation.takes_copies(target) else (),
             any_grid=choices.any_grid or choices.is_exact or choices.room is not None,
             compact=choices.compact,
         )
@@ -131,10 +130,10 @@ class Executable:
         else:
             arguments = self._arguments(scalars, tensors)
             runtime.call(launch, geometry.grid, geometry.block, shared_bytes, arguments)
-        for auxiliary_launch, addends, total in privatised:
-            auxiliary_launch(addends, total)
         for array, of in limbs.items():
             add_limbs(device, of.dtype, tensors[array], tensors[of])
+        for auxiliary_launch, addends, total in privatised:
+            auxiliary_launch(addends, total)
 
     def replaces(self, array: Array, elements: int, geometry: Geometry) -> bool:
         """Whether one of the `sums` is overwritten with the total of its copies."""

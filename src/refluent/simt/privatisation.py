@@ -23,7 +23,7 @@ def copies_for(elements: int, geometry: Geometry) -> tuple[int, int]:
     """How many copies, and their pitch. A single one is the array itself."""
     pitch = round_up(max(1, elements), _ALIGNMENT)
     count = min(MOST_COPIES, _MOST_ELEMENTS // pitch, geometry.blocks // _BLOCKS_PER_COPY)
-    return 1 << count.bit_length() - 1 if count >= _FEWEST_COPIES else 1, pitch
+    return (1 << count.bit_length() - 1, pitch) if count >= _FEWEST_COPIES else (1, elements)
 
 
 def is_contended(elements: int, geometry: Geometry) -> bool:

@@ -137,7 +137,7 @@ def _stage(name):
 def _define(source):
     file = f"<random kernel {hash(source):x}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
-    names = {"simt": simt, "math": math, "__name__": "random_kernel"}
+    names = {"simt": simt, "math": math, "np": np, "__name__": "random_kernel"}
     exec(compile(source, file, "exec"), names)
     return names["kernel"]
 

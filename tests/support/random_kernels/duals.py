@@ -3,6 +3,8 @@
 import math
 from types import SimpleNamespace
 
+import numpy as np
+
 
 class Conditioning:
     """`margin` is the least change of the inputs that would have turned some choice."""
@@ -29,10 +31,14 @@ class Dual:
         Conditioning.steepness = max(Conditioning.steepness, size, abs(tangent))
 
     def __add__(self, other):
+        if isinstance(other, np.ndarray):
+            return NotImplemented
         other = dual(other)
         return Dual(self.value + other.value, self.tangent + other.tangent)
 
     def __mul__(self, other):
+        if isinstance(other, np.ndarray):
+            return NotImplemented
         other = dual(other)
         tangent = self.tangent * other.value + self.value * other.tangent
         return Dual(self.value * other.value, tangent)
@@ -122,4 +128,21 @@ MATH = SimpleNamespace(
     atan=_smooth(math.atan, lambda x: 1 / (1 + x * x)),
     sqrt=_smooth(math.sqrt, lambda x: 0.5 / math.sqrt(x)),
     log=_smooth(math.log, lambda x: 1 / x),
+)
+
+
+def _det(a):
+    return a[0] @ np.cross(a[1], a[2])
+
+
+def _solve(a, b):
+    """By Cramer's rule, for three unknowns."""
+    replaced = (np.array([b if j == k else a[:, j] for j in range(3)]) for k in range(3))
+    return np.array([_det(x) / _det(a) for x in replaced])
+
+
+NUMPY = SimpleNamespace(
+    **{name: getattr(np, name) for name in ("cross", "eye", "outer", "sum", "trace")},
+    array=lambda entries: np.array([dual(x) for x in entries]),
+    linalg=SimpleNamespace(det=_det, solve=_solve, norm=lambda v: MATH.sqrt(v @ v)),
 )

@@ -11,6 +11,7 @@ from support.random_kernels.expressions import BLOCK, THREAD, WARP, Scope
 from support.random_kernels.memory import Buffer
 from support.random_kernels.program import NUMBERS, UNUSED_SLOT, Argument, Launch, Program
 from support.random_kernels.statements import SLOTS_PER_THREAD, Statements, names_in, under
+from support.random_kernels.vectors import Vectors
 from support.random_kernels.walks import Walks
 
 _FORALLS = [Launch(shape) for shape in ((1,), (13,), (37,), (5, 3), (3, 9), (2, 3, 4))]
@@ -61,10 +62,12 @@ def generate(seed):
     weights = {kind: weight for kind, (weight, chance) in kinds.items() if random.random() < chance}
     if Random(f"walk in {seed}").random() < 0.3:  # Drawn apart, so that other seeds stay the same.
         weights["walk"] = sum(weights.values()) / 2
+    if Random(f"vectors in {seed}").random() < 0.25:
+        weights["vectors"] = sum(weights.values()) / 6
     return _Kernel(random, launch, weights).program()
 
 
-class _Kernel(Statements, Walks):
+class _Kernel(Statements, Vectors, Walks):
     def program(self):
         dtype = self.pick(torch.float64, torch.float64, torch.float32)
         self.careless = self.chance(0.03)

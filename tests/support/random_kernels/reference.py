@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
-from support.random_kernels.duals import MATH, Dual, dual, greatest, least
+from support.random_kernels.duals import MATH, NUMPY, Dual, dual, greatest, least
 
 _WARP = 32
 _MOST_ITERATIONS = 50_000
@@ -24,6 +24,7 @@ def run_as_python(program, arrays):
     tree = ast.fix_missing_locations(_Coroutines().visit(ast.parse(program.source)))
     launch, simt = program.launch, _Simt(program.launch)
     names = {"simt": simt, "math": MATH, "Dual": Dual, "min": least, "max": greatest}
+    names["np"] = NUMPY
     exec(compile(tree, "<reference>", "exec"), names)
     given = {name: x if x.ndim else x.item() for name, x in arrays.items()}
     for x in program.arguments:

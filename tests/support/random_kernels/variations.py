@@ -73,7 +73,8 @@ class _OfLoads(_Variation):
         is_input = isinstance(load.value, ast.Name) and load.value.id in self.names
         # Threads that store to one element must go on agreeing on its value.
         is_agreed = re.search(r"\bo\d", text)
-        is_chosen = is_input and not is_agreed and self.random.random() < 0.3
+        is_number = ":" not in text and (not text.startswith("m[") or hasattr(load.slice, "elts"))
+        is_chosen = is_input and is_number and not is_agreed and self.random.random() < 0.3
         return self.instead_of(load) if is_chosen else text
 
 
