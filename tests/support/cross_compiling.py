@@ -23,6 +23,7 @@ from refluent.shaped.kernels import Placement, TiledKernel
 from refluent.simt.executable import Executable
 
 ONE_IN = {"gfx942": 1, "gfx90a": 20, "gfx1100": 20, "sm_90": 10}
+ONE_IN |= dict.fromkeys(("sm_75", "sm_80", "sm_89", "sm_100", "sm_120"), 97)
 BATCH = 50
 
 compiled = Counter()

@@ -15,6 +15,7 @@ import hashlib
 import os
 import re
 import stat
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -120,7 +121,7 @@ def _folders() -> Iterator[Path]:
     yield preferred
     if not _is_writable(preferred):
         with contextlib.suppress(OSError):
-            yield Path(tempfile.gettempdir(), f"refluent-cache-{os.geteuid()}")
+            yield Path(tempfile.gettempdir(), f"refluent-cache-{_user()}")
 
 
 def _is_writable(folder: Path) -> bool:
@@ -142,9 +143,15 @@ def _checksum(path: Path, binary: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + binary).digest()
 
 
+def _user() -> int:
+    return 0 if sys.platform == "win32" else os.geteuid()
+
+
 def _is_trusted(status: os.stat_result) -> bool:
+    if sys.platform == "win32":  # It reports no owner or mode. A user's own folders are private.
+        return True
     others_may_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-    return status.st_uid in (os.geteuid(), 0) and not others_may_write
+    return status.st_uid in (_user(), 0) and not others_may_write
 
 
 def _read(path: Path) -> bytes | None:

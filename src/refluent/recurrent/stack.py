@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import PackedSequence
 
+from refluent.compiler.errors import ToolchainError
 from refluent.recurrent import choice, compiled, modes, nests
 from refluent.recurrent.arguments import Arguments
 from refluent.recurrent.cell import Cell, StockCell
@@ -66,7 +67,9 @@ class Stack:
             return self._layers(compiled.run, sequences, weights)
         try:
             return self._layers(Engine().run, sequences, weights)
-        except Unfusable:  # As on a machine with no C compiler.
+        except (Unfusable, ToolchainError) as error:  # As with no C compiler, or a broken one.
+            if isinstance(error, ToolchainError) and self._options().insists:
+                raise
             if vendor.missing_feature(self, sequences) or not vendor.can_run(sequences):
                 return self._in_the_loop(sequences, weights)
         return vendor.run(self, sequences, weights, self._in_the_loop)

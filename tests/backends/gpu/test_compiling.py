@@ -125,7 +125,7 @@ def test_warps_mean_the_same_on_hardware_of_either_width(block, lanes):
             assert_same(case.interpreted(lanes=lanes), expected)
 
 
-@pytest.mark.parametrize(("known", "unknown"), [("sm_90", "sm_12"), ("gfx942", "gfx9999:xnack-")])
+@pytest.mark.parametrize(("known", "unknown"), [("sm_90", "sm_12x"), ("gfx942", "gfx9999:xnack-")])
 def test_an_unknown_architecture_is_an_error(known, unknown):
     installed_target(known)
     with pytest.raises(ToolchainError, match=f"(?s)does not know the architecture.*{known}"):

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -19,24 +20,28 @@ from refluent.backends.memoisation import memoised
 _OPENMP_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 _PYTHON_FUNCTIONS = (
     "PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals", "PyObject_CallFunction",
-    "Py_DecRef",
+    "Py_DecRef", "PyThread_get_thread_ident",
 )  # fmt: skip
 
 _loaded: list[ctypes.CDLL] = []  # Never unloaded, even if two threads each load one at once.
 
 
+def runtime_source(lanes: int) -> str:
+    source = "\n\n".join(map(library.read, ("call.h", "launch.h", "threads.c", "runtime.c")))
+    return memoised(library.link, source, min(lanes, 8))
+
+
 @functools.cache
 def runtime(toolchain: Toolchain) -> ctypes.CDLL:
     """Without PyTorch's pool it starts threads of its own for each call."""
-    source = "\n\n".join(map(library.read, ("call.h", "launch.h", "threads.c", "runtime.c")))
-    program = memoised(library.link, source, min(toolchain.lanes, 8))
-    loaded = load(toolchain.compile(program, ("-O1",)))
+    loaded = load(toolchain.compile(runtime_source(toolchain.lanes), ("-O1",)))
     if functions := _openmp_of_torch():
         (ctypes.c_void_p * len(functions)).in_dll(loaded, "rf_openmp")[:] = [*functions]
     python = (ctypes.c_void_p * (len(_PYTHON_FUNCTIONS) + 1)).in_dll(loaded, "rf_python")
     python[:-1] = [address(getattr(ctypes.pythonapi, name)) for name in _PYTHON_FUNCTIONS]
     python[-1] = threading.main_thread().ident
-    os.register_at_fork(after_in_child=lambda: python.__setitem__(-1, threading.get_ident()))
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=lambda: python.__setitem__(-1, threading.get_ident()))
     _loaded.append(loaded)
     return loaded
 

@@ -19,6 +19,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from refluent.backends import cache
 from refluent.compiler.errors import ToolchainError
 
@@ -77,8 +79,7 @@ def find_toolchain() -> Toolchain:
     command = _find_compiler()
     if not any(word.startswith(("-march=", "-mcpu=")) for word in command):
         command.append("-march=native" if _is_x86() else "-mcpu=native")
-    features = _processor().split()
-    lanes = 16 if "avx512f" in features else 8 if "avx2" in features else 4
+    lanes = {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 4)
     return Toolchain(tuple(command), lanes)
 
 
@@ -103,14 +104,26 @@ def load(binary: bytes) -> ctypes.CDLL:
         except OSError as error:
             failures.append(str(error))
             continue
-        handle = ctypes.c_void_p(library._handle)
-        unload = weakref.finalize(library, ctypes.pythonapi.dlclose, handle)
+        unload = weakref.finalize(library, _unload, ctypes.c_void_p(library._handle), path)
         unload.atexit = False  # A daemon thread may still be running it.
         return library
     raise ToolchainError(
         f"Compiled code could not be loaded: {'; '.join(failures)}",
         remedy="Set TMPDIR to a folder that may be written to and may hold programs.",
     )
+
+
+def _unload(handle: ctypes.c_void_p, path: str) -> None:
+    if sys.platform == "win32":
+        ctypes.windll.kernel32.FreeLibrary(handle)
+        _delete(path)
+    else:
+        ctypes.pythonapi.dlclose(handle)
+
+
+def _delete(path: str) -> None:
+    with contextlib.suppress(OSError):  # Windows keeps the file of a loaded library.
+        os.unlink(path)
 
 
 def _scratch_folders() -> list[Path | None]:
@@ -120,10 +133,13 @@ def _scratch_folders() -> list[Path | None]:
 
 @contextlib.contextmanager
 def _on_disk(binary: bytes, folder: Path | None) -> Iterator[str]:
-    with tempfile.NamedTemporaryFile(prefix="refluent-", suffix=".so", dir=folder) as file:
-        file.write(binary)
-        file.flush()
-        yield file.name
+    descriptor, path = tempfile.mkstemp(prefix="refluent-", suffix=".so", dir=folder)
+    try:
+        with open(descriptor, "wb") as file:  # Windows loads no file that is open for writing.
+            file.write(binary)
+        yield path
+    finally:
+        _delete(path)
 
 
 @contextlib.contextmanager
@@ -140,19 +156,27 @@ def _in_memory(binary: bytes) -> Iterator[str]:
 
 
 def _find_compiler() -> list[str]:
-    if chosen := shlex.split(os.environ.get("CC", "")):
+    words = os.environ.get("CC", "")
+    if chosen := shlex.split(words.replace("\\", "\\\\") if sys.platform == "win32" else words):
         if not shutil.which(chosen[0]):
             reason = f"The C compiler that CC names, {chosen[0]!r}, was not found."
             raise ToolchainError(reason, remedy="Correct CC, or unset it.")
         return chosen
     for name in ("gcc", "clang", "cc"):
-        if program := shutil.which(name):
+        if (program := shutil.which(name)) and not _is_a_stub(program):
             return [program]
     if zig := zig_command():
         return zig
     raise ToolchainError(
         "Running on the CPU needs a C compiler, and none was found.", remedy=_REMEDY
     )
+
+
+def _is_a_stub(program: str) -> bool:
+    """Without Apple's developer tools, the compilers in /usr/bin only offer to install them."""
+    if sys.platform != "darwin" or Path(program).parent != Path("/usr/bin"):
+        return False
+    return subprocess.run(["/usr/bin/xcode-select", "-p"], capture_output=True).returncode != 0
 
 
 def _is_x86() -> bool:
@@ -205,6 +229,8 @@ def _run_in(folder: str, command: tuple[str, ...], source: str) -> bytes:
     code, library = Path(folder, "code.c"), Path(folder, "code.so")
     code.write_text(source, encoding="utf-8")
     own_files = dict.fromkeys(("TMPDIR", "ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), folder)
+    if sys.platform != "linux":  # There zig builds a C library, once, in a cache of its own.
+        del own_files["ZIG_GLOBAL_CACHE_DIR"]
     subprocess.run(
         [*command, code, "-o", library],
         env=os.environ | own_files, stdin=subprocess.DEVNULL, capture_output=True, check=True,

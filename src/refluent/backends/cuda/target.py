@@ -6,8 +6,8 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Iterator
-from ctypes import POINTER, c_int
+from collections.abc import Iterator, Sequence
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 
 import torch
@@ -19,12 +19,15 @@ from refluent.compiler.errors import ToolchainError
 
 # From here on, a name such as sm_90a unlocks the chip's own features.
 _FIRST_WITH_OWN_FEATURES = 90
+_OLDEST = 60  # The first that adds doubles atomically.
 
 
 class Nvrtc(RuntimeCompiler):
     name = "NVRTC"
     signatures: Signatures = {  # noqa: RUF012
         **compiler_signatures("nvrtc", "CUBIN"),
+        "ptx_size": ("nvrtcGetPTXSize", [c_void_p, POINTER(c_size_t)]),
+        "ptx": ("nvrtcGetPTX", [c_void_p, c_char_p]),
         "architecture_count": ("nvrtcGetNumSupportedArchs", [POINTER(c_int)]),
         "architectures": ("nvrtcGetSupportedArchs", [POINTER(c_int)]),
     }
@@ -41,6 +44,28 @@ class Nvrtc(RuntimeCompiler):
         self.library("architectures", numbers)
         specific = [f"sm_{number}a" for number in numbers if number >= _FIRST_WITH_OWN_FEATURES]
         return [f"sm_{number}" for number in numbers] + specific
+
+    def _build(
+        self, source: str, architecture: str, options: Sequence[str], product: str = "binary"
+    ) -> bytes:
+        """A GPU that is newer than this NVRTC gets the code of an older one.
+
+        Machine code serves the later chips of its generation. For others the driver compiles PTX.
+        """
+        known = [int(x[3:]) for x in self.architectures() if x[3:].isdigit()]
+        if not architecture[3:].isdigit():
+            return super()._build(source, architecture, options)
+        number, oldest = int(architecture[3:]), max(_OLDEST, min(known))
+        if number < oldest:
+            raise ToolchainError(
+                f"The GPU is too old: it is {architecture}, and with NVRTC {self.version()} "
+                f"kernels need at least sm_{oldest}.",
+                remedy=f"Run on the CPU. From sm_{_OLDEST} on, a PyTorch for CUDA 12 will serve.",
+            )
+        nearest = max(x for x in known if x <= number)
+        kind, product = ("sm", product) if nearest // 10 == number // 10 else ("compute", "ptx")
+        options = [x.replace(architecture, f"{kind}_{nearest}") for x in options]
+        return super()._build(source, f"sm_{nearest}", options, product)
 
 
 @functools.cache

@@ -59,7 +59,9 @@ class RuntimeCompiler(ABC):
         key = (source, self._identity, *options)
         return cache.cached(key, lambda: self._build(source, architecture, options))
 
-    def _build(self, source: str, architecture: str, options: Sequence[str]) -> bytes:
+    def _build(
+        self, source: str, architecture: str, options: Sequence[str], product: str = "binary"
+    ) -> bytes:
         if architecture not in (known := self.architectures()):  # hiprtc would crash on it.
             raise ToolchainError(
                 f"{self.name} ({self.path}) does not know the architecture {architecture!r}.",
@@ -72,7 +74,7 @@ class RuntimeCompiler(ABC):
             if library.functions["compile"](program, len(words), words):
                 log = self._output(program, "log").decode(errors="replace").strip("\0\n")
                 raise ToolchainError(f"{self.name} could not compile for {architecture}:\n{log}")
-            return self._output(program, "binary")
+            return self._output(program, product)
         finally:
             library("destroy", byref(program))
 

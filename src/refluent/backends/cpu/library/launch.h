@@ -56,7 +56,7 @@ RF_OUTLINE __attribute__((cold)) i64 rf_refuel(rf_worker *worker) { return worke
 
 #define RF_WHOLE_LINES(bytes) (((bytes) + 63) & -64)
 
-extern void *calloc(unsigned long, unsigned long), free(void *);
+extern void *calloc(__SIZE_TYPE__, __SIZE_TYPE__), free(void *);
 
 struct rf_launch {
     int (*run_blocks)(rf_worker *worker, const i64 first[3], i64 count);

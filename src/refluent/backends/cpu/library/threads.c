@@ -1,8 +1,22 @@
 // Runs tasks on PyTorch's threads, and lets Python's signal handlers interrupt them.
 
-extern void *pthread_self(void);
+#ifdef _WIN32
+extern void *CreateThread(void *, __SIZE_TYPE__, void *(*)(void *), void *, unsigned, void *);
+extern unsigned WaitForSingleObject(void *, unsigned milliseconds);
+extern int CloseHandle(void *);
+static void *start_thread(void *(*run)(void *), void *data) {
+    return CreateThread(0, 0, run, data, 0, 0);
+}
+static void join_thread(void *thread) { WaitForSingleObject(thread, -1), CloseHandle(thread); }
+#else
 extern int pthread_create(void **, const void *, void *(*)(void *), void *);
 extern int pthread_join(void *, void **);
+static void *start_thread(void *(*run)(void *), void *data) {
+    void *thread;
+    return pthread_create(&thread, 0, run, data) ? 0 : thread;
+}
+static void join_thread(void *thread) { pthread_join(thread, 0); }
+#endif
 
 typedef void rf_task(void *data, i64 index);
 
@@ -35,11 +49,11 @@ static void run_on_new_threads(rf_task *task, void *data, i64 count) {
     void *threads[count];
     for (i64 index = 1; index < count; index++) {
         jobs[index] = (rf_job){task, data, index};
-        if (pthread_create(&threads[index], 0, run_alone, &jobs[index])) threads[index] = 0;
+        threads[index] = start_thread(run_alone, &jobs[index]);
     }
     task(data, 0);
     for (i64 index = 1; index < count; index++) {
-        if (threads[index]) pthread_join(threads[index], 0);
+        if (threads[index]) join_thread(threads[index]);
         else task(data, index);
     }
 }
@@ -58,13 +72,14 @@ RF_EXPORT struct {
     void *(*release_gil)(void), (*take_gil)(void *thread_state);
     int (*check_signals)(void);
     void *(*call)(void *function, const char *format, ...), (*discard)(void *object);
-    void *main_thread;
+    unsigned long (*this_thread)(void);
+    u64 main_thread;
 } rf_python;
 
 // Taking the GIL can mean waiting for another Python thread, so it is done no oftener than this.
 enum { MILLISECONDS_BETWEEN_CHECKS = 100 };
 
-static bool is_main_thread(void) { return pthread_self() == rf_python.main_thread; }
+static bool is_main_thread(void) { return rf_python.this_thread() == rf_python.main_thread; }
 
 static bool is_interrupted(rf_call *call) {
     if (is_main_thread() && !call->raised) {

@@ -5,7 +5,11 @@
 #define RF_INLINE static inline __attribute__((always_inline))
 #define RF_SMALL static inline
 #define RF_OUTLINE static __attribute__((noinline))
+#ifdef _WIN32
+#define RF_EXPORT __attribute__((dllexport))
+#else
 #define RF_EXPORT __attribute__((visibility("default")))
+#endif
 #define RF_LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define RF_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 #define RF_VECTOR(T, count) T __attribute__((vector_size(sizeof(T) * (count))))

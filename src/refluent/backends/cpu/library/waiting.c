@@ -4,7 +4,7 @@
 // each round. When a round brings no progress, the worker starts more blocks, as many as it has
 // room for. When no worker can progress or start a block, the launch has deadlocked.
 
-extern void *malloc(unsigned long), *memcpy(void *, const void *, unsigned long);
+extern void *malloc(__SIZE_TYPE__), *memcpy(void *, const void *, __SIZE_TYPE__);
 
 enum {
     MOST_PARKED_BYTES = 1 << 27,  // For each worker.
