@@ -19,32 +19,37 @@ from refluent import simt
 
 
 @simt.jit
-def stencil(x, n):
-    """The 27 nodes round a particle: each one's index, weight and offset from it."""
+def spline(x, n):
     base = np.floor(x * n - 0.5).astype(np.int64)
     f = x * n - base
-    w = np.stack([0.5 * (1.5 - f) ** 2, 0.75 - (f - 1) ** 2, 0.5 * (f - 0.5) ** 2])
-    nodes = [(i, j, k) for i in range(3) for j in range(3) for k in range(3)]
-    return [(tuple(base + o), w[o[0], 0] * w[o[1], 1] * w[o[2], 2], o - f) for o in nodes]
+    return base, f, np.stack([0.5 * (1.5 - f) ** 2, 0.75 - (f - 1) ** 2, 0.5 * (f - 0.5) ** 2])
 
 
 @simt.jit
 def p2g(x, v, C, Fo, E, dt, Fn, grid):
     p, n = simt.grid(1), grid.shape[0]
     Fn[p] = F = (np.eye(3) + dt * C[p]) @ Fo[p]
-    J, (R, _) = np.linalg.det(F), simt.polar(F)
+    J, (R, _), (base, f, w) = np.linalg.det(F), simt.polar(F), spline(x[p], n)
     A = C[p] - dt * 4 * n * n * E[p] * (2 * (F - R) @ F.T + J * (J - 1) * np.eye(3))
-    for node, w, d in stencil(x[p], n):
-        simt.atomic.add(grid, node, w * np.array([*(v[p] + A @ (d / n)), 1]))
+    for i in range(3):
+        for j in range(3):
+            for k in range(3):
+                near, weight = np.array([i, j, k]), w[i, 0] * w[j, 1] * w[k, 2]
+                momentum = v[p] + A @ ((near - f) / n)
+                simt.atomic.add(grid, tuple(base + near), weight * np.array([*momentum, 1]))
 
 
 @simt.jit
 def g2p(x, gv, dt, xn, vn, Cn):
     p, n = simt.grid(1), gv.shape[0]
-    v, C = np.zeros(3), np.zeros((3, 3))
-    for node, w, d in stencil(x[p], n):
-        v, C = v + w * gv[node], C + np.outer(4 * n * w * gv[node], d)
-    xn[p], vn[p], Cn[p] = x[p] + dt * v, v, C
+    v, C, (base, f, w) = np.zeros(3), np.zeros((3, 3)), spline(x[p], n)
+    for i in range(3):
+        for j in range(3):
+            for k in range(3):
+                near, weight = np.array([i, j, k]), w[i, 0] * w[j, 1] * w[k, 2]
+                share = weight * gv[tuple(base + near)]
+                v, C = v + share, C + np.outer(share, near - f)
+    xn[p], vn[p], Cn[p] = x[p] + dt * v, v, 4 * n * C
 
 
 def with_arrays(*arguments):
