@@ -70,7 +70,26 @@ def sized_by_an_argument(A, v):
     return A[tuple(cell[:2])] * own[1:] + np.zeros_like(v)[:2] + np.arange(2)
 
 
-@pytest.mark.parametrize("function", [arithmetic, reductions, arranging, aliases, joined])
+def overlapping(A, v):
+    B, w = A + 1, v * 2
+    B += B.T
+    w[1:] = w[:-1]
+    w[:] = w[::-1]
+    B[:, 1] = B[0]
+    A[1:] = A[:-1]
+    return A + B * w
+
+
+def statistics(A, v):
+    tied = np.array([v[0], math.nan, -9, v[1], -9])
+    ordered = np.sort(v) + np.argsort(tied)[2:] + np.argsort(tied)[:3] * np.sort(tied)[1:4]
+    running = A.cumsum(1) + np.cumprod(A, axis=0) + np.cumsum(A)[-3:]
+    return ordered + running + v.std() + np.var(A, 1, ddof=1, keepdims=True)
+
+
+@pytest.mark.parametrize(
+    "function", [arithmetic, reductions, arranging, aliases, joined, overlapping, statistics]
+)
 def test_as_in_numpy(function, device):
     check_rows(function, normal(3, 3), normal(3), device=device)
 

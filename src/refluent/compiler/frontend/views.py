@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -32,6 +33,7 @@ from refluent.compiler.frontend.numbers import (
     number_kind,
     plain,
 )
+from refluent.compiler.frontend.sizes import MOST_ELEMENTS
 from refluent.compiler.ir import SHARED_BYTES, Array, Const, Fault, Space, Value
 
 _ELLIPSIS = Static(...)
@@ -297,7 +299,8 @@ def store(e: Emitter, target: ArrayView, item: Item) -> None:
         for k, element in enumerate(item):
             store(e, row(e, target, Const(I64, k)), element)
     elif isinstance(item, ArrayView) and item.ndim == target.ndim:
-        _refuse_overlap(e, target, item)
+        if _may_overlap(target, item):
+            return store(e, target, _read_first(e, item))
         require_length(e, item.shape[0], target.shape[0])
         count = item.shape[0] if isinstance(item.shape[0], Const) else target.shape[0]
         e.repeat(count, lambda k: store(e, row(e, target, k), row(e, item, k)))
@@ -312,14 +315,25 @@ def _depth(item: Item) -> int:
     return item.ndim if isinstance(item, ArrayView | Small) else 0
 
 
-def _refuse_overlap(e: Emitter, target: ArrayView, source: ArrayView) -> None:
+def _may_overlap(target: ArrayView, source: ArrayView) -> bool:
     """Copying in order is right between two rows of one array, but not between shifted slices."""
     for to in target.windows:
         for of in source.windows:
             aligned = (to.moves, to.steps, len(to.starts)) == (of.moves, of.steps, len(of.starts))
             aligned = aligned and all(k is None or to.starts[k] == of.starts[k] for k in to.moves)
             if to.root is of.root and not aligned:
-                raise e.error(
-                    f"These two parts of {to.root.name} may overlap.",
-                    "Copy the elements in a loop, in the order that you mean.",
-                )
+                return True
+    return False
+
+
+def _read_first(e: Emitter, source: ArrayView) -> Item:
+    """All its elements, as nested tuples. NumPy too reads them before it writes any."""
+    shape = [size.value for size in source.shape if isinstance(size, Const)]
+    if len(shape) < source.ndim or not 0 < math.prod(shape) <= MOST_ELEMENTS:
+        raise e.error(
+            f"These two parts of {source.name} may overlap.",
+            "Copy the elements in a loop, in the order that you mean.",
+        )
+    if not shape:
+        return load(e, source)
+    return tuple([_read_first(e, row(e, source, Const(I64, k))) for k in range(int(shape[0]))])

@@ -14,6 +14,7 @@ from refluent.compiler.frontend.intrinsics import (  # noqa: F401
     random,
     routines,
     spectral,
+    statistics,
     threads,
     xoroshiro,
 )
