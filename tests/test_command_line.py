@@ -17,6 +17,14 @@ def test_the_report_checks_every_device(capsys):
     assert torch.__version__ in report
     assert str(cache.directory()) in report
     assert report.count("gradient   right") == 1 + torch.cuda.device_count()
+    assert "schedules  cpu, resident, scan, chunked" in report
+
+
+def test_the_benchmark_compares_five_workloads(capsys):
+    assert command.main(["--benchmark"]) == 0
+    rows = capsys.readouterr().out.split("times as fast\n")[1].splitlines()
+    assert len(rows) == 5
+    assert all(float(x) > 0 for row in rows for x in row.split()[-3:-1])
 
 
 def test_clearing_the_cache_leaves_other_files(monkeypatch, tmp_path):

@@ -21,7 +21,7 @@ LEVELS = [
     {"runtime"},
     {"shaped"},
     {"simt", "recurrent", "layers", "losses", "gradients", "saving"},
-    {"training", "_operators"},
+    {"training", "_operators", "_samples"},
     {"__init__", "__main__"},
 ]
 LEVEL = {part: level for level, parts in enumerate(LEVELS) for part in parts}

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from refluent import backends, simt
+from refluent import _samples, backends, simt
 from refluent.backends import cache
 
 
@@ -25,7 +25,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         description="Report versions, devices, compilers and the cache, and check each device.",
     )
     parser.add_argument("--clear-cache", action="store_true", help="delete all compiled code")
-    if parser.parse_args(arguments).clear_cache:
+    parser.add_argument(
+        "--benchmark", action="store_true", help="time some layers and kernels beside PyTorch"
+    )
+    if (options := parser.parse_args(arguments)).clear_cache:
         return _clear_cache()
     _report_versions()
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
@@ -33,6 +36,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not gpus:
         _report_no_gpu()
     _report_cache()
+    if options.benchmark and all(working):
+        _report_speed(gpus[0] if gpus else torch.device("cpu"))
     return 0 if all(working) else 1
 
 
@@ -63,10 +68,18 @@ def _report_device(device: torch.device) -> bool:
             facts["threads"] = torch.get_num_threads()
         facts["compiler"] = backends.compiler_of(target)
         facts["gradient"] = f"right, to within {_check_gradient(device):.0e}"
+        facts["schedules"] = ", ".join(_samples.schedules(device))
     except Exception as error:  # Whatever is wrong here, the other devices deserve their report.
         facts["FAILED"] = error
     _section(f"Device {device}", facts)
     return "FAILED" not in facts
+
+
+def _report_speed(device: torch.device) -> None:
+    print(f"Milliseconds on {device}, forward and backward, called plainly")
+    print(f"  {'':<12} {'Refluent':>9} {'PyTorch':>9} {'times as fast':>14}")
+    for name, ours, theirs in _samples.timings(device):
+        print(f"  {name:<12} {ours:>9.2f} {theirs:>9.2f} {theirs / ours:>14.1f}", flush=True)
 
 
 def _report_no_gpu() -> None:
