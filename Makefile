@@ -3,7 +3,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 RUN := $(VENV)/bin/python
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 
 demo: $(VENV)/.examples
 	$(RUN) examples/digits.py
@@ -16,6 +16,11 @@ lint: $(VENV)/.lint
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+
+docs: $(VENV)/.docs
+	rm -rf build/manual && mkdir -p build/manual
+	cp -r README.md CHANGELOG.md docs examples build/manual
+	$(RUN) -m mkdocs build --strict
 
 $(RUN):
 	$(PYTHON) -m venv $(VENV)

@@ -135,6 +135,7 @@ def device_array(
 
 
 def device_array_like(ary: Any, stream: Any = 0) -> DeviceArray:
+    """An array of that shape and dtype on the device, with arbitrary contents."""
     return to_device(ary, copy=False)
 
 
