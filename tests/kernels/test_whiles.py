@@ -9,6 +9,24 @@ from refluent.compiler.ir import FOREVER
 ROWS, LENGTH = 9, 7  # So that some loops never start.
 
 
+def halving(x, i):
+    total, step = x[i, 0], 6
+    while step > 0:
+        if x[i, step] < 0.1:
+            break
+        total = total * x[i, step] + 1
+        step //= 2
+    return total * (step + 1)
+
+
+def doubling(x, i):
+    total, step, flip = x[i, 0], 1, False
+    while step < 7:
+        total = total * x[i, step] + flip
+        step, flip = step + 1 if flip else step * 2, not flip
+    return total * step
+
+
 def upwards(x, i):
     total, j = x[i, 0], i
     while j < x.shape[1]:
@@ -148,6 +166,7 @@ def with_a_second_reason_to_go_on(x, i):
 
 
 COUNTED = (
+    doubling,
     upwards,
     downwards_to_zero,
     by_a_computed_step,
@@ -159,6 +178,7 @@ COUNTED = (
     nested,
 )
 UNCOUNTED = (
+    halving,
     by_unequal_steps,
     sometimes_standing_still,
     by_a_growing_step,

@@ -6,9 +6,15 @@ that fails the test follows, and that usually simplifies to nothing.
     loop forever, carrying i:            loop k < ceil((n - start) / step):
       if i >= n: stop              ->      i = start + k * step; ...
       ...; i = i + step
+
+A loop whose end follows from constants alone, as when a tree reduction halves its stride, is run
+here to find its count.
 """
 
 from __future__ import annotations
+
+from functools import partial
+from typing import Any
 
 from refluent.compiler.analysis.counters import Counter, counters_of
 from refluent.compiler.analysis.flow import defined_in, ingredients, reachable
@@ -21,9 +27,11 @@ from refluent.compiler.passes.loops import hoist
 from refluent.compiler.passes.optimise import tidy
 from refluent.compiler.passes.rewrite import Values
 from refluent.compiler.passes.simplify import Simplifier
+from refluent.compiler.primitives import PRIMITIVES, evaluate, scalar
 from refluent.compiler.terms import Term
 
 _FAR_FROM_OVERFLOW = -(2**61), 2**61
+_MOST_ROUNDS_TRIED = 32
 
 
 def count_whiles(function: Function) -> Function:
@@ -32,11 +40,42 @@ def count_whiles(function: Function) -> Function:
     prepared = tidy(hoist(tidy(function)))  # A limit may be computed, or loaded, in the test.
     b = _Counting(prepared)
     counted = b.run(prepared)
-    return counted if b.decided else function
+    return counted if b.has_counted else function
 
 
 def _is_while(op: Op) -> bool:
     return op.name == "loop" and op.operands[0] == FOREVER
+
+
+def _rounds(loop: Op) -> int | None:
+    """How often its body runs, if constants decide that and it is not often."""
+    (body,), carried = loop.blocks, _constants(Block(results=loop.operands[1:]), {})
+    for count in range(1, _MOST_ROUNDS_TRIED + 1):
+        goes_on, *carried = _constants(body, dict(zip(body.params[1:], carried, strict=True)))
+        if not goes_on:
+            return None if goes_on is None else count
+    return None
+
+
+def _constants(block: Block, known: dict[Value, Any]) -> list[Any]:
+    """The block's results, with None for each that is a float or depends on more than constants."""
+
+    def read(x: Value) -> Any:
+        return (
+            scalar(x.type, x.value)
+            if isinstance(x, Const) and not x.type.is_float
+            else known.get(x)
+        )
+
+    for op in block.ops:
+        if any(x is None for x in map(read, op.operands)):
+            continue
+        if op.name == "if":
+            taken = op.blocks[0 if read(op.operands[0]) else 1]
+            known.update(zip(op.results, _constants(taken, known), strict=True))
+        elif op.name in PRIMITIVES and not op.result.type.is_float:
+            known[op.result] = evaluate(op.name, op.result.type, *map(read, op.operands))
+    return [*map(read, block.results)]
 
 
 class _Counting(Simplifier):
@@ -45,6 +84,7 @@ class _Counting(Simplifier):
         seen_by_others = {storage(x) for x in function.arrays() if x.space is not Space.LOCAL}
         self.signals = seen_by_others & written(function.body)
         self.decided: dict[Op, Const] = {}  # What each test gives in the round being written.
+        self.has_counted = False
 
     def rewrite(self, op: Op) -> Values:
         if op in self.decided:
@@ -52,7 +92,11 @@ class _Counting(Simplifier):
         if _is_while(op) and not self.may_wait(op):
             for counter in counters_of(op):
                 if (results := self.counted(op, counter)) is not None:
+                    self.has_counted = True
                     return results
+            if rounds := _rounds(op):
+                self.has_counted, initial = True, self.all_new(op.operands[1:])
+                return self.loop(Const(I64, rounds), initial, partial(self.inline, op.blocks[0]))
         return super().rewrite(op)
 
     def may_wait(self, loop: Op) -> bool:
