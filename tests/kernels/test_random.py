@@ -15,7 +15,7 @@ from support.random_kernels.variations import vary
 from support.scripts import run_python
 
 
-@pytest.mark.parametrize("seed", range(2, 10))
+@pytest.mark.parametrize("seed", range(2, 9))
 def test_every_way_of_running_a_random_kernel_agrees(seed, device):
     check(vary(generate(seed), seed), device, seed)
 

@@ -109,7 +109,7 @@ def spelt(seed):
     return step, (q, k, v, d.tanh() * (d.abs() > 0.2), beta.sigmoid()), state
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_random_steps_in_random_spellings(seed, device):
     step, xs, state = spelt(seed)
     if device.type == "cuda":

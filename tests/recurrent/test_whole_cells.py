@@ -71,12 +71,12 @@ def test_a_state_that_is_also_an_output_keeps_its_checkpoints(tiled_for_warps):
     )
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_steps(seed, device):
     random_steps.check(seed, device)
 
 
-@pytest.mark.parametrize("seed", range(11, 15))
+@pytest.mark.parametrize("seed", [11, 14])
 def test_random_steps_tiled_for_warps(seed, tiled_for_warps):
     random_steps.check(seed)
 

@@ -1,12 +1,13 @@
 """A pytest plugin that compiles for GPUs whatever the tests run on the CPU.
 
-With `REFLUENT_TEST_ALL_TARGETS=1`, every kernel, derivative and stepwise cell that a test loads is
-also compiled for AMD, and some for other architectures. They go to the compiler many at a time,
-because most of its time for a small kernel is spent on starting. Kernels that are tiled for the CPU
-are left out, since a GPU gets others.
+With `REFLUENT_TEST_ALL_TARGETS=1`, one in `REFLUENT_TEST_ONE_IN` of the kernels, derivatives and
+stepwise cells that tests load is also compiled for AMD, and some of those for other architectures.
+They go to the compiler many at a time, because most of its time for a small kernel is spent on
+starting. Kernels that are tiled for the CPU are left out, since a GPU gets others.
 """
 
 import dataclasses
+import os
 import zlib
 from collections import Counter
 
@@ -22,8 +23,9 @@ from refluent.compiler.ir import Space
 from refluent.shaped.kernels import Placement, TiledKernel
 from refluent.simt.executable import Executable
 
-ONE_IN = {"gfx942": 1, "gfx90a": 20, "gfx1100": 20, "sm_90": 10}
-ONE_IN |= dict.fromkeys(("sm_75", "sm_80", "sm_89", "sm_100", "sm_120"), 97)
+ONE_IN = {"gfx942": 1, "gfx90a": 10, "gfx1100": 10, "sm_90": 5}
+ONE_IN |= dict.fromkeys(("sm_75", "sm_80", "sm_89", "sm_100", "sm_120"), 29)
+SAMPLE = int(os.environ.get("REFLUENT_TEST_ONE_IN", "1"))
 BATCH = 50
 
 compiled = Counter()
@@ -110,8 +112,9 @@ class Collector:
 
     def after(self, test):
         gpu = target_named("gfx942")
-        kernels = [Executable(f, gpu, *options).lowered.kernel for f, options in self.executables]
-        kernels += self.others
+        first = zlib.crc32(test.encode()) % SAMPLE
+        sample, others = self.executables[first::SAMPLE], self.others[first::SAMPLE]
+        kernels = [Executable(f, gpu, *options).lowered.kernel for f, options in sample] + others
         self.executables, self.others = [], []
         for number, kernel in enumerate(filter(fits_a_gpu, kernels)):
             lot = zlib.crc32(f"{test} {number}".encode())
