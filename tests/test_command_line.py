@@ -27,11 +27,11 @@ def test_the_benchmark_compares_five_workloads(capsys):
     assert all(float(x) > 0 for row in rows for x in row.split()[-3:-1])
 
 
-def test_clearing_the_cache_leaves_other_files(monkeypatch, tmp_path):
-    monkeypatch.setenv("REFLUENT_CACHE_DIR", str(tmp_path))
-    cache.cached(["key"], lambda: b"code")
+def test_clearing_the_cache_leaves_other_files(tmp_path):
+    (tmp_path / "entry.refluent").write_bytes(b"code")
     (tmp_path / "notes.txt").touch()
-    assert "Deleting 1 file(s)" in run_python("-m", "refluent", "--clear-cache").stdout
+    cleared = run_python("-m", "refluent", "--clear-cache", REFLUENT_CACHE_DIR=str(tmp_path))
+    assert "Deleting 1 file(s)" in cleared.stdout
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 
