@@ -227,3 +227,16 @@ def test_where_numpy_raises_the_result_is_not_finite():
 def test_what_is_refused(function, message):
     with pytest.raises(CompileError, match=message):
         in_a_kernel(function, ())(normal(300))
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: np.add(x[:2], 1, out=x[2:], where=x[:2] > 0), "`where` together with `out`"),
+        (lambda x: np.round(x[:2], decimals=2, out=x[2:]), "`decimals` together with `out`"),
+        (lambda x: np.sum(x.reshape(2, 2), 1, keepdims=x[0] > 0), "keepdims must be a constant"),
+    ],
+)
+def test_no_option_is_silently_dropped(function, message):
+    with pytest.raises(CompileError, match=message):
+        in_a_kernel(function, (2,))(normal(4))

@@ -31,6 +31,11 @@ def call(
 
     inputs = getattr(getattr(np, name.partition(".")[2], None), "nin", None)
     if "out" in keywords or (inputs and len(arguments) > inputs):  # As in `np.sin(x, y)`.
+        if others := sorted(keywords.keys() - {"out"}):
+            raise e.error(
+                f"A kernel cannot use `{others[0]}` together with `out`.",
+                "Assign the result instead, as in y[:] = np.where(mask, new, y).",
+            )
         return _call_into(e, of, name, arguments[:inputs], keywords.get("out", arguments[-1]))
     operands = [arithmetic.scalar(e, x) for x in (*arguments, *keywords.values())]
     if any(small.is_array(x) or is_tuple(x) for x in operands):

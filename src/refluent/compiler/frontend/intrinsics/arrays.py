@@ -304,7 +304,9 @@ def along(
 ) -> Item:
     """Applies `fold` to each group of elements that differ only along the axes."""
     source, axes = small.values(e, a), _axes(e, axis)
-    kept = bool(constant(arithmetic.truth(e, keepdims)))
+    if (known := constant(arithmetic.truth(e, keepdims))) is None:
+        raise e.error("keepdims must be a constant.", "Write True or False.")
+    kept = bool(known)
     result = small.rearranged(e, source, lambda x: x.min(axes, keepdims=kept))
     firsts = np.broadcast_to(small.places(source).min(axes, keepdims=True), source.shape)
     groups: dict[int, list[Any]] = {}
