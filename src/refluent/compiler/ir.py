@@ -12,6 +12,7 @@ the access depends on it.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum
@@ -261,6 +262,10 @@ class Function:
     def launch_bounds(self) -> dict[Value, tuple[int, int]]:
         """`bounds`, and the widest possible for each builtin that they leave out."""
         return _ANY_LAUNCH | self.bounds
+
+    def has_whole_warps(self) -> bool:
+        """Whether its blocks are known to be a multiple of a warp."""
+        return math.prod(self.fixed_block() or [1]) % WARP == 0
 
     def fixed_block(self) -> tuple[int, ...] | None:
         """The block's size, if every launch has the same."""

@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from refluent.compiler.analysis.flow import parts
+from refluent.compiler.analysis.flow import parts, sources
 from refluent.compiler.dtypes import I64
 from refluent.compiler.ir import Array, Const, Function, Op, Space, Value
 from refluent.compiler.passes.rewrite import Rewriter, Values
@@ -49,15 +49,15 @@ def find_windows(function: Function, numbers: Collection[Value]) -> dict[Array, 
             distinct = tuple(dict.fromkeys(along))
             if len(distinct) > _MOST_INDICES or array.shape[axis] in fixed:
                 continue
-            sources = {x for index in distinct for x in _sources(index) if not isinstance(x, Const)}
-            if sources <= parameters and not sources.isdisjoint(numbers):
+            deciding = {
+                x
+                for index in distinct
+                for x in sources(index, _DEEPEST_FORMULA)
+                if not isinstance(x, Const)
+            }
+            if deciding <= parameters and not deciding.isdisjoint(numbers):
                 found.setdefault(array, Footprint(axis, distinct))
     return found
-
-
-def _sources(value: Value, depth: int = _DEEPEST_FORMULA) -> set[Value]:
-    direct = parts(value) if depth else None
-    return {value} if direct is None else {x for y in direct for x in _sources(y, depth - 1)}
 
 
 def _value_of(value: Value, scalars: Mapping[Value, Any]) -> Any:

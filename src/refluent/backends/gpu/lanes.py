@@ -7,8 +7,6 @@ interpreter can run it at either width.
 
 from __future__ import annotations
 
-import math
-
 from refluent.compiler.dtypes import I32, I64
 from refluent.compiler.ir import BLOCK_SIZE, WARP, Const, Function, Op, Value
 from refluent.compiler.passes.rewrite import Rewriter, Values
@@ -31,7 +29,7 @@ class _Mapping(Rewriter):
         self.first_thread = thread - self.lane
         remaining = self.product(BLOCK_SIZE).cast(I32) - self.first_thread
         self.lanes_present = (remaining < WARP).select(remaining, WARP)
-        if math.prod(kernel.fixed_block() or [1]) % WARP == 0:
+        if kernel.has_whole_warps():
             self.lanes_present = self.term(Const(I32, WARP))
 
     def rewrite(self, op: Op) -> Values:

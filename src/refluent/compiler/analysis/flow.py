@@ -111,3 +111,9 @@ def is_square(op: Op) -> bool:
 def producer(value: Value, name: str) -> tuple[Value, ...]:
     """The operands of the operation that made `value` if it has this name, else nothing."""
     return value.op.operands if value.op is not None and value.op.name == name else ()
+
+
+def sources(value: Value, depth: int = 16) -> set[Value]:
+    """The values that this one is a formula of, looking at most `depth` operations back."""
+    direct = parts(value) if depth else None
+    return {value} if direct is None else {x for y in direct for x in sources(y, depth - 1)}

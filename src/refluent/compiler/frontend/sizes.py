@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from refluent.compiler.analysis.flow import parts
+from refluent.compiler.analysis.flow import sources
 from refluent.compiler.frontend.emitter import Emitter
 from refluent.compiler.ir import Const, Value
 
 MOST_ELEMENTS = 256
-_DEEPEST_FORMULA = 16
 
 
 class SizesNeeded(Exception):
@@ -20,10 +19,6 @@ class SizesNeeded(Exception):
 def ask_for(e: Emitter, value: Value) -> None:
     """Raises `SizesNeeded` if the value is a formula of the arguments' sizes."""
 
-    def sources(value: Value, depth: int) -> set[Value]:
-        direct = parts(value) if depth else None
-        return {value} if direct is None else {x for y in direct for x in sources(y, depth - 1)}
-
-    found = {x for x in sources(value, _DEEPEST_FORMULA) if not isinstance(x, Const)}
+    found = {x for x in sources(value) if not isinstance(x, Const)}
     if found and found <= e.sizes:
         raise SizesNeeded(found)

@@ -11,7 +11,6 @@ round of shuffles a lane hands over half of its values, so n sums take about n s
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -78,14 +77,10 @@ def _sites(function: Function) -> dict[Op, int]:
         free, depends = _ALL_LANES, joint(variation, op.indices)
         for axis in AXES:
             free &= ~bits[axis] if depends & axis else _ALL_LANES
-        is_enough = 2 ** free.bit_count() >= _FEWEST_LANES and _has_whole_warps(function)
+        is_enough = 2 ** free.bit_count() >= _FEWEST_LANES and function.has_whole_warps()
         if is_enough or free == _ALL_LANES:
             found[op] = free
     return found
-
-
-def _has_whole_warps(function: Function) -> bool:
-    return math.prod(function.fixed_block() or [1]) % WARP == 0
 
 
 class _Unrolling(Rewriter):
@@ -94,7 +89,7 @@ class _Unrolling(Rewriter):
     def __init__(self, function: Function, sites: dict[Op, int]) -> None:
         super().__init__()
         self.variation, self.has_unrolled = variations(function), False
-        self.sites = sites if _has_whole_warps(function) else {}
+        self.sites = sites if function.has_whole_warps() else {}
 
     def rewrite(self, op: Op) -> Values:
         if op.name != "loop" or (factor := self.factor(op)) < 4:
@@ -144,7 +139,7 @@ class _Waiting:
 class _WarpSums(Rewriter):
     def __init__(self, function: Function, sites: dict[Op, int]) -> None:
         super().__init__()
-        self.sites, self.are_whole = sites, _has_whole_warps(function)
+        self.sites, self.are_whole = sites, function.has_whole_warps()
         self.sums = plain_sums(function)
         accesses = (op for op in function.body.walk() if op.array and op not in self.sums)
         self.seen = {storage(op.array) for op in accesses}
