@@ -32,9 +32,14 @@ def schedules(device: torch.device) -> list[str]:
     cell = nn.GRUCell(64, 64, device=device), zeros(64, 8, 64), zeros(8, 64)
     gated = _gated, (zeros(64, 8, 64),) * 2, zeros(8, 64)
     matrix = _linear_attention, (zeros(64, 8, 32),) * 2, zeros(8, 32, 32)
-    samples = {"cpu": cell} if device.type == "cpu" else {"cluster": cell, "grid": cell}
+    samples = (
+        {"cpu": cell} if device.type == "cpu" else dict.fromkeys(("block", "cluster", "grid"), cell)
+    )
     kinds: dict[str, Any] = samples | {"resident": gated, "scan": gated, "chunked": matrix}
-    kinds |= {} if device.type == "cpu" else {"stepwise": cell}
+    if device.type != "cpu":
+        half = nn.GRUCell(64, 64).to(device).half(), cell[1].half(), cell[2].half()
+        stack = [cell[0]] * 2, cell[1], (cell[2],) * 2
+        kinds |= {"tiled": half, "wavefront": stack, "stepwise": cell}
     return [
         name
         for name, (step, xs, state) in kinds.items()

@@ -3,6 +3,7 @@ import torch
 from support.recurrences import interpret_programs
 
 from refluent.recurrent import cache
+from refluent.recurrent.planning.plan import Signature
 from refluent.shaped.kernels import Placement
 
 
@@ -10,6 +11,13 @@ from refluent.shaped.kernels import Placement
 def interpreted(monkeypatch):
     """Runs fused cells' step programs by their reference, which spares a test the C compiler."""
     interpret_programs(monkeypatch)
+
+
+@pytest.fixture
+def planned_for_a_gpu(monkeypatch):
+    """Has the CPU interpret the step programs that a GPU's wavefront would get."""
+    interpret_programs(monkeypatch, "wavefront")
+    monkeypatch.setattr(Signature, "is_for_cpu", False)
 
 
 @pytest.fixture

@@ -10,9 +10,10 @@ from torch.nn import functional as F
 
 import refluent as rf
 from refluent.recurrent import cache
+from refluent.recurrent.choice import BY_ROWS_ONLY
 from refluent.recurrent.schedules.stepwise import STEPWISE
 
-ON_GPUS = ["cluster", "grid", "stepwise"]
+ON_GPUS = ["block", "cluster", "grid", "stepwise"]
 LENGTHS = [6, 0, 3, 1, 5]
 
 
@@ -28,7 +29,7 @@ def check_on(target, cell, dtype, inputs=6, **options):
     schedule, device = target
     cell, xs = cell.to(device, dtype), torch.randn(6, 5, inputs).to(device, dtype)
     explanation = rf.Recurrence(cell, schedule=schedule).explain(xs)
-    if schedule in ("cluster", "grid") and "schedule refuses it" in explanation.reason:
+    if schedule in BY_ROWS_ONLY and "schedule refuses it" in explanation.reason:
         pytest.skip(explanation.reason)
     assert explanation.schedule == schedule, explanation
     check_cell(cell, xs, schedule=schedule, **options)

@@ -296,7 +296,7 @@ def test_the_profiler_names_the_loop(case):
     }
 
 
-@pytest.mark.parametrize("schedule", ["cluster", "grid", "stepwise"])
+@pytest.mark.parametrize("schedule", ["block", "cluster", "grid", "stepwise"])
 def test_graph_capture_on_a_side_stream(schedule, gpu):
     cell = CELLS["Peephole"](6, 20).to(gpu)
     layer, lengths = rf.Recurrence(cell, schedule=schedule), torch.full((5,), 6, device=gpu)

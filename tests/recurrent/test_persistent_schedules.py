@@ -1,22 +1,29 @@
-"""The cluster and grid schedules, against the float64 meaning of step programs."""
+"""The persistent schedules, against the float64 meaning of step programs."""
 
 from struct import calcsize
 
 import pytest
 import torch
 from support import step_programs
+from support.chips import CHIPS, H100
 from support.step_programs import EXAMPLES, layer_norm_lstm, lstm, lstm_backward
+from support.step_reference import run_reference
 
 from refluent.backends import device_for, target_named
 from refluent.compiler.errors import ToolchainError
 from refluent.recurrent.program import Product, RowReduce, Sequence, Weight
-from refluent.recurrent.schedules.persistent import CLUSTER, GRID
-from refluent.recurrent.schedules.persistent.choice import Chip, fastest, fitting_layouts
-from refluent.recurrent.schedules.persistent.layout import PersistentLayout, Team
+from refluent.recurrent.schedules.chip import chip_of
+from refluent.recurrent.schedules.persistent import BLOCK, CLUSTER, GRID, TILED
+from refluent.recurrent.schedules.persistent.launching import (
+    LoadedLayout,
+    launch_all,
+    parameters_of,
+)
 from refluent.recurrent.schedules.persistent.phases import split_into_phases
-from refluent.recurrent.schedules.persistent.schedule import LoadedLayout, parameters_of
+from refluent.recurrent.schedules.persistent.sliced.layout import SlicedLayout, sliced_team
 from refluent.recurrent.schedules.persistent.source import write_source
 
+SCHEDULES = {schedule.name: schedule for schedule in (BLOCK, CLUSTER, GRID, TILED)}
 # Each precision's dtype, whether it allows TF32, and the relative error that it may have.
 PRECISIONS = {
     "float16": (torch.float16, False, 2e-3),
@@ -24,8 +31,6 @@ PRECISIONS = {
     "tf32": (torch.float32, True, 1.5e-3),
     "float32": (torch.float32, False, 2e-6),
 }
-H100 = Chip(processors=132, shared_bytes=232_448, clusters=lambda size: 7 * (16 // size))
-A100 = Chip(processors=108, shared_bytes=166_912, clusters=lambda size: 0)
 CHECK_OF_PARAMETERS = """
 template <int...> struct Sizes {};
 template <class... Types> __device__ Sizes<sizeof(Types)...> sizes_of(void (*)(Types...));
@@ -43,25 +48,57 @@ def example_in(precision, make, size):
     return make(size, dtype, allow_tf32=allow_tf32, approximate=dtype.itemsize == 2), tolerance
 
 
-@pytest.fixture(params=[CLUSTER, GRID], ids=["cluster", "grid"])
+@pytest.fixture(params=SCHEDULES)
 def schedule(request, gpu):
-    if reason := request.param.refusal(lstm(8, torch.float16).program, gpu):
+    if reason := SCHEDULES[request.param].refusal(lstm(8, torch.float16).program, gpu):
         pytest.skip(reason)
-    return request.param
+    return SCHEDULES[request.param]
 
 
-@pytest.mark.parametrize("number", range(len(EXAMPLES)), ids=map(named, EXAMPLES))
-@pytest.mark.parametrize(("target", "chip"), [("sm_90", H100), ("sm_80", A100)], ids=["90", "80"])
-def test_compiles_without_a_gpu(number, target, chip):
-    example, _ = example_in(list(PRECISIONS)[number % len(PRECISIONS)], EXAMPLES[number], 100)
-    source = write_source(fastest(fitting_layouts(example.program, chip, chip is H100), batch=64))
-    sizes = ", ".join(str(calcsize(fields)) for fields in parameters_of(example.program))
-    source += CHECK_OF_PARAMETERS % sizes
+def runner_of(schedule, example, gpu):
+    if reason := schedule.refusal(example.program, gpu):
+        assert schedule is not GRID or chip_of(device_for(gpu)).capability < (9, 0), reason
+        pytest.skip(reason)
+    return schedule.prepare(example.program, gpu)
+
+
+def runner_on(layout, gpu):
+    loaded = LoadedLayout(layout, device_for(gpu))
+
+    def run(*arguments):
+        packs, loops, _ = loaded.launches(*arguments)
+        launch_all(packs + loops)
+
+    return run
+
+
+PLACES = [
+    (name, target)
+    for name, schedule in SCHEDULES.items()
+    for target, chip in CHIPS.items()
+    if schedule.capabilities[0] <= chip.capability <= schedule.capabilities[1]
+]
+
+
+@pytest.mark.parametrize(("name", "target"), PLACES)
+def test_compiles_without_a_gpu_and_fits_each_chip(name, target):
+    """Each takes its own example, in its own precision."""
+    schedule, chip, number = SCHEDULES[name], CHIPS[target], PLACES.index((name, target))
+    precision = "float16" if name == "tiled" else list(PRECISIONS)[number % len(PRECISIONS)]
+    make = layer_norm_lstm if name == "tiled" else EXAMPLES[number % len(EXAMPLES)]
+    example, _ = example_in(precision, make, 24 if name == "block" else 100)
+    program = example.program.with_settings(ways=1 + number % 2)
+    assert schedule.refusal_on(program, chip) is None
+    layout = schedule.fastest(program, chip, batch=64)
+    assert layout.shared_bytes <= chip.shared_bytes
+    sizes = ", ".join(str(calcsize(fields)) for fields in parameters_of(layout))
+    source = write_source(layout) + CHECK_OF_PARAMETERS % sizes
     try:
         target_named(target).compiler  # noqa: B018
     except ToolchainError:
         pytest.skip("needs NVRTC")
-    assert b"refluent_run_steps" in target_named(target).compile_source(source).binary
+    compiled = target_named(layout.architecture or target).compile_source(source)
+    assert b"refluent_run_steps" in compiled.binary
 
 
 @pytest.mark.parametrize(
@@ -94,13 +131,13 @@ def test_independent_work_shares_an_exchange(make, exchanges):
 @pytest.mark.parametrize("make", [lstm, lstm_backward], ids=named)
 def test_what_fits_an_h100(make, size, dtype, in_cluster, in_grid):
     program = make(size, dtype).program
-    assert bool(fitting_layouts(program, H100, is_cluster=True)) == in_cluster
-    assert bool(fitting_layouts(program, H100, is_cluster=False)) == in_grid
+    assert (not CLUSTER.refusal_on(program, H100)) == in_cluster
+    assert (not GRID.refusal_on(program, H100)) == in_grid
 
 
 def test_all_batch_sizes_share_a_few_layouts():
-    layouts = fitting_layouts(lstm(256, torch.float16).program, H100, is_cluster=True)
-    chosen = {fastest(layouts, batch) for batch in range(1, 513)}
+    program = lstm(256, torch.float16).program
+    chosen = {CLUSTER.fastest(program, H100, batch).team for batch in range(1, 513)}
     assert 1 < len(chosen) <= 6
 
 
@@ -110,14 +147,14 @@ def test_refuses_the_cpu():
 
 def test_refuses_float64_and_weights_that_do_not_fit(schedule, gpu):
     assert "float64" in schedule.refusal(lstm(8, torch.float64).program, gpu)
-    assert "do not fit" in schedule.refusal(lstm(8192, torch.float16).program, gpu)
+    assert "fit" in schedule.refusal(lstm(16384, torch.float16).program, gpu)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("make", EXAMPLES, ids=named)
 def test_matches_the_reference(schedule, gpu, make, precision):
-    example, tolerance = example_in(precision, make, 100)
-    runner = schedule.prepare(example.program, gpu)
+    example, tolerance = example_in(precision, make, 28 if schedule is BLOCK else 100)
+    runner = runner_of(schedule, example, gpu)
     for steps, batch in [(1, 1), (2, 8), (11, 13)]:
         assert example.error(runner, steps, batch, gpu) < tolerance
 
@@ -129,24 +166,61 @@ def test_matches_the_reference(schedule, gpu, make, precision):
 @pytest.mark.parametrize("make", [lstm, lstm_backward], ids=named)
 def test_any_size_and_batch(schedule, gpu, make, size, batch, precision):
     example, tolerance = example_in(precision, make, size)
-    assert example.error(schedule.prepare(example.program, gpu), 6, batch, gpu) < tolerance
+    assert example.error(runner_of(schedule, example, gpu), 6, batch, gpu) < tolerance
+
+
+@pytest.mark.parametrize(
+    ("size", "batch", "precision"),
+    [(1150, 80, "tf32"), (1150, 80, "float16"), (2048, 128, "bfloat16"), (200, 2500, "float16")],
+)
+@pytest.mark.parametrize("make", [lstm, lstm_backward, layer_norm_lstm], ids=named)
+def test_tiles_whose_weights_stay_or_stream(gpu, make, size, batch, precision):
+    example, tolerance = example_in(precision, make, size)
+    assert example.error(runner_of(TILED, example, gpu), 5, batch, gpu) < tolerance
+
+
+@pytest.mark.parametrize("size", [7, 40, 64])
+@pytest.mark.parametrize("make", [lstm, lstm_backward, layer_norm_lstm], ids=named)
+def test_every_layout_of_one_block(gpu, make, size):
+    example, tolerance = example_in("float32", make, size)
+    layouts = BLOCK.layouts(example.program, chip_of(device_for(gpu)), False, 1)
+    assert layouts
+    for layout in layouts:
+        assert example.error(runner_on(layout, gpu), 21, 5, gpu) < tolerance
+
+
+@pytest.mark.parametrize(("size", "batch"), [(24, 5), (24, 700), (900, 40)])
+@pytest.mark.parametrize("make", [lstm, lstm_backward], ids=named)
+def test_two_ways_give_what_each_does_alone(schedule, gpu, make, size, batch):
+    example = make(size, torch.float16)
+    program, steps = example.program, 6
+    runner_of(schedule, example, gpu)
+    both = [example.tensors(steps, batch, gpu) for _ in range(2)]
+    expected = [[x.double() for x in tensors] for tensors in both]
+    run_reference(program, expected[0], steps, batch)
+    run_reference(program.with_settings(reverse=not program.reverse), expected[1], steps, batch)
+    schedule.prepare(program.with_settings(ways=2), gpu)(both[0] + both[1], steps, batch)
+    for actual, wanted in zip(both, expected, strict=True):
+        for n in example.written:
+            assert (actual[n] - wanted[n]).norm() < 2e-3 * wanted[n].norm()
 
 
 @pytest.mark.parametrize("make", [lstm_backward, step_programs.attention], ids=named)
 def test_teams_with_many_rows(schedule, gpu, make):
+    if schedule not in (CLUSTER, GRID):
+        pytest.skip("it has no tiles of rows")
     example, tolerance = example_in("float32", make, 70)
-    team = Team(schedule is CLUSTER, blocks=3, count=2, tiles=2)
-    layout = PersistentLayout(
-        example.program, split_into_phases(example.program), team, A100.shared_bytes
-    )
-    assert example.error(LoadedLayout(layout, device_for(gpu)), 5, 77, gpu) < tolerance
+    team = sliced_team(schedule is CLUSTER, blocks=3, count=2, tiles=2)
+    phases, limit = split_into_phases(example.program), CHIPS["sm_80"].shared_bytes
+    layout = SlicedLayout(example.program, phases, team, limit)
+    assert example.error(runner_on(layout, gpu), 5, 77, gpu) < tolerance
 
 
 def test_shares_are_rounded_only_where_pytorch_may_round_them(schedule, gpu, monkeypatch):
     sketch = step_programs.Sketch(torch.bfloat16)
     sketch.write(*sketch.product(sketch.read(*[128] * 4), 128), dtype=torch.float32)
     example = sketch.finish()
-    runner = schedule.prepare(example.program, gpu)
+    runner = runner_of(schedule, example, gpu)
     assert example.error(runner, 3, 5, gpu) < 3e-3
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", False)
     assert example.error(runner, 3, 5, gpu) < 1e-6
@@ -179,8 +253,8 @@ def test_a_row_of_nan_spoils_no_other(schedule, gpu):
 
 @pytest.mark.parametrize("make", [layer_norm_lstm, lstm_backward], ids=named)
 def test_a_thousand_replays_give_the_same_bits(schedule, gpu, make):
-    example = make(256, torch.bfloat16)
-    runner, tensors = schedule.prepare(example.program, gpu), example.tensors(16, 150, gpu)
+    example = make(32 if schedule is BLOCK else 256, torch.bfloat16)
+    runner, tensors = runner_of(schedule, example, gpu), example.tensors(16, 150, gpu)
     runner(tensors, 16, 150)
     first = {n: tensors[n].clone() for n in example.written}
     differences = torch.zeros((), dtype=torch.int64, device=gpu)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from support.chips import H100
 from support.random_programs import (
     DTYPES,
     assert_matches,
@@ -19,6 +20,7 @@ from refluent.backends import cache
 from refluent.recurrent.program import PerFeature, Sequence
 from refluent.recurrent.schedules.cpu import CPU
 from refluent.recurrent.schedules.stepwise import STEPWISE
+from refluent.recurrent.schedules.stepwise.estimate import step_nanoseconds
 
 # Off a GPU, the stepwise schedule's kernels run on the CPU back end.
 WAYS = {"cpu": (CPU, "cpu"), "stepwise-emulated": (STEPWISE, "cpu")}
@@ -160,7 +162,7 @@ def test_each_refuses_the_other_kind_of_device():
 
 def test_stepwise_estimates_grow_with_stages_rows_and_precision():
     def estimate(example, batch=64):
-        return STEPWISE.nanoseconds(example.program, torch.device("cuda"), batch)
+        return step_nanoseconds(example.program, H100, batch)
 
     half = [write(512, torch.float16) for write in (elementwise, lstm, two_stage)]
     assert estimate(half[0]) < estimate(half[1]) < estimate(half[2])

@@ -157,8 +157,8 @@ def test_other_products_stay_exact_beside_a_stock_layer(tf32_gpu, switches):
 
 @pytest.mark.parametrize("widens", [False, True])
 def test_fast_activations_are_for_cells_wholly_in_half_precision(widens, monkeypatch, interpreted):
-    linear, seen, assemble = nn.Linear(8, 8).bfloat16(), [], passes.assemble
-    monkeypatch.setattr(passes, "assemble", lambda *args: seen.append(assemble(*args)) or seen[-1])
+    linear, seen, choose = nn.Linear(8, 8).bfloat16(), [], passes.Choice
+    monkeypatch.setattr(passes, "Choice", lambda *args: seen.extend(args[0]) or choose(*args))
 
     def cell(x, h):
         total = x + linear(h)

@@ -287,3 +287,14 @@ def test_a_warm_layer_copies_and_saves_as_a_new_one(tmp_path, interpreted):
         assert_close(twin(xs, h), by_definition(layer.cell, xs, h))
     zeroed = rf.fmap(torch.zeros_like, layer)
     assert_close(zeroed(xs, h), by_definition(zeroed.cell, xs, h))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("is_stock", [True, False])
+def test_a_layer_trains_after_an_evaluation_of_the_same_shape(interpreted, is_stock, mode):
+    layer = rf.GRU(3, 5) if is_stock else rf.Recurrence(nn.GRUCell(3, 5))
+    xs = torch.randn(4, 2, 3)
+    for _ in range(2):
+        with mode():
+            assert not layer(xs)[0].requires_grad
+        assert layer(xs)[0].requires_grad

@@ -1,6 +1,7 @@
 """The meaning of a recurrence, row by row in float64, and a comparison with it."""
 
 import copy
+from functools import partial
 
 import torch
 from support.step_reference import run_reference
@@ -9,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import refluent as rf
 from refluent import runtime
 from refluent.recurrent import cache, choice
+from refluent.recurrent.schedules.base import one_way_at_a_time
 from refluent.runtime import node
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
@@ -94,21 +96,31 @@ def check_cell(cell, xs, *, state=None, reset_state=None, lengths=None, resets=N
 
 
 class Interpreted:
-    """A schedule that compiles nothing, for tests of what comes before the schedules."""
+    """A schedule that compiles nothing, for tests of what comes before the schedules.
 
-    name = "interpreted"
+    It runs a program that has layers as those, one after another.
+    """
+
+    def __init__(self, name):
+        self.name = name
 
     def refusal(self, program, device):
         return None
 
     def prepare(self, program, device):
-        return lambda *arguments: runtime.call(run_reference, program, *arguments)
+        return one_way_at_a_time(lambda own: partial(runtime.call, _run_in_layers, own), program)
 
 
-def interpret_programs(monkeypatch):
+def _run_in_layers(program, tensors, steps, batch):
+    relay = tensors[0].new_full((steps, batch, program.relay_width), torch.nan, dtype=program.dtype)
+    for layer in program.layers or (program,):
+        run_reference(layer, [*tensors, relay], steps, batch)
+
+
+def interpret_programs(monkeypatch, name="interpreted"):
     monkeypatch.setattr(cache, "_entries", type(cache._entries)())
     monkeypatch.setattr(node, "_families", {})
-    monkeypatch.setattr(choice, "_candidates", lambda device, forced: [Interpreted()])
+    monkeypatch.setattr(choice, "_candidates", lambda *_, **__: [Interpreted(name)])
 
 
 def like_the_loop(cell, *given, device="cpu", tolerance=1e-9, call=None, **options):

@@ -53,6 +53,10 @@ class LaunchError(RefluentError, ValueError):
     """The arguments or the shape of a launch are not usable."""
 
 
+class ResidencyError(LaunchError):
+    """Blocks that wait for each other do not all fit on the GPU at once."""
+
+
 class RaceError(RefluentError):
     """A debug run saw a data race, a read of something unset or a mismatched barrier."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,14 +15,16 @@ from refluent import runtime
 from refluent.recurrent import nests
 from refluent.recurrent.diagnosis import describe_shapes
 from refluent.recurrent.errors import RecurrenceError
-from refluent.recurrent.modes import can_read_values
+from refluent.recurrent.folding import FEWEST_ROWS
+from refluent.recurrent.modes import can_read_values, is_capturing
 from refluent.recurrent.sequences import Sequences
 
 
 class Arguments:
-    """`sequences` is `xs`, which may be packed, batch first, unbatched or empty, with its masks.
+    """`sequences()` is `xs`, which may be packed, batch first, unbatched or empty, with its masks.
 
     `rows` is the batch size where every input is shared by the rows, so that none shows it.
+    `unmasked` is the same without the lengths, and is where the caller puts the state.
     """
 
     def __init__(
@@ -53,16 +56,32 @@ class Arguments:
             leading = (steps,) if unbatched else both
             resets = self._time_first(_checked_resets(resets, leading).to(device))
         if lengths is not None:
-            lengths = _checked_lengths(lengths, steps, batch, unbatched).to(device)
+            lengths = _checked_lengths(lengths, steps, batch, unbatched)
         self._is_empty = steps == 0
         if self._is_empty:  # One step of padding, from which the cell shows the shapes it gives.
             inputs = [torch.cat([x, x.new_zeros(1, *x.shape[1:])]) for x in inputs]
             lengths, resets = torch.zeros(batch, dtype=torch.long, device=device), None
-        self.sequences = sequences = Sequences(inputs, structure, resets=resets, shared=shared)
-        if lengths is not None and batch > 0:
-            live = torch.arange(inputs[0].shape[0], device=device)[:, None] < lengths
-            sequences.inputs, sequences.live = sequences.inputs_where(live), live
-            sequences.resets = None if resets is None else resets & live
+        self.unmasked = Sequences(inputs, structure, resets=resets, shared=shared)
+        self._lengths = lengths if batch > 0 else None
+
+    def sequences(self) -> Sequences:
+        given = self.unmasked
+        if self._lengths is None:
+            return given
+        steps, device = given.inputs[0].shape[0], given.inputs[0].device
+        live = torch.arange(steps, device=device)[:, None] < self._lengths.to(device)
+        resets = None if given.resets is None else given.resets & live
+        return replace(given, inputs=given.inputs_where(live), live=live, resets=resets)
+
+    def lengths_to_fold(self) -> Tensor | None:
+        """The lengths, if nothing about the call stands in the way of folding its rows."""
+        given, lengths = self.unmasked, self._lengths
+        if lengths is None or torch.compiler.is_compiling() or runtime.is_recording():
+            return None
+        if given.resets is not None or given.shared or len(lengths) < FEWEST_ROWS:
+            return None
+        is_readable = can_read_values(lengths) and not is_capturing(given.inputs[0].device)
+        return lengths if is_readable else None
 
     def batched_state(self, state: Any, axis: int = 0) -> Any:
         return nests.map_tensors(lambda x: x.unsqueeze(axis), state) if self._unbatched else state

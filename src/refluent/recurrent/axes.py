@@ -167,7 +167,7 @@ def _look_up(layer: Any, cell: Cell, xs: Any, state: Any, axes: Axes) -> Lookup:
     arguments = Arguments(
         xs, None, None, batch_first=layer.batch_first, unbatched=axes.unbatched, rows=axes.rows
     )
-    sequences = arguments.sequences
+    sequences = arguments.unmasked
     sequences.state, sequences.reverse = arguments.batched_state(state), layer.reverse
     return Lookup(cell, sequences)
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -31,27 +32,40 @@ _SEEN = object()
 
 
 class Scheduled:
-    """A plan, and its passes for each set of wanted gradients."""
+    """A plan, and its passes for each set of wanted gradients. With two `ways`, see `Passes`."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, ways: int = 1) -> None:
+        self.plan, self.ways = plan, ways
         self._passes: dict[Any, Passes] = {}
-        self._inlined: Scheduled | None = None
+        self._variants: dict[tuple[int, bool], Scheduled] = {}
 
-    def for_batch(self, batch: int) -> Scheduled:
-        """This, or its twin with every product inside the loop if that is faster."""
-        plan, size = self.plan, self.plan.inlinable_bytes
-        if plan.signature.device.type != "cpu" or not (size and keeps_weights_busy(batch, size)):
-            return self
-        if self._inlined is None:
+    def variant(self, ways: int, inlined: bool = False) -> Scheduled:
+        if (ways, inlined) not in self._variants:
             with planning, runtime.paused(), torch.inference_mode(False):
-                self._inlined = Scheduled(Plan(plan.traces, plan.signature, inlined=True))
-        return self._inlined
+                plan = Plan(self.plan.traces, self.plan.signature, True) if inlined else self.plan
+                self._variants.setdefault((ways, inlined), Scheduled(plan, ways))
+        return self._variants[ways, inlined]
+
+    def for_batch(self, batch: int, forced: str | None) -> Scheduled:
+        """This, or its twin with the input's products inside the loop if that is faster."""
+        if not (size := self.plan.inlinable_bytes):
+            return self
+        if self.plan.signature.is_for_cpu:
+            return self.variant(self.ways, True) if keeps_weights_busy(batch, size) else self
+        twin = self.variant(self.ways, True)
+        return twin if twin.schedule_for(batch, forced) in ("block", "wavefront") else self
+
+    def schedule_for(self, batch: int, forced: str | None) -> str | None:
+        """The name of the one that its usual passes would get, if any would take them."""
+        try:
+            return self.usual_passes(forced).choice.for_batch(batch).name
+        except Unfusable:
+            return None
 
     def passes(self, wanted: tuple[bool, ...], forced: str | None) -> Passes:
         if (wanted, forced) not in self._passes:
             with planning, runtime.paused(), private.outside_tracing(), torch.inference_mode(False):
-                self._passes[wanted, forced] = Passes(self.plan, wanted, forced)
+                self._passes[wanted, forced] = Passes(self.plan, wanted, forced, self.ways)
         return self._passes[wanted, forced]
 
     def usual_passes(self, forced: str | None) -> Passes:
@@ -86,7 +100,8 @@ class Lookup:
         self.fingerprint: Fingerprint | None = None
         if type(stock) is StockCell:  # Known, so not worth a walk.
             self.externals = stock.weights
-            identity: Any = stock.mode, *[(w.shape, w.dtype, w.device) for w in stock.weights]
+            forms = [(w.shape, w.dtype, w.device) for w in stock.weights]
+            identity: Any = stock.mode, stock.layers, stock.dropout, *forms
         else:
             given = nests.all_but_tensors(sequences.structure)
             given += nests.all_but_tensors(signature.state and signature.state.structure)
@@ -127,7 +142,7 @@ class Lookup:
             return Tracer(cell, self.fingerprint, self._signature.inputs, self._inputs)
         # The plan must serve whether or not the weights are tied, frozen or contiguous.
         weights = [torch.zeros_like(weight, requires_grad=True) for weight in stock.weights]
-        cell = Cell(StockCell(stock.mode, weights))
+        cell = replace(cell, function=replace(stock, weights=weights))
         return Tracer(cell, Fingerprint(cell.function), self._signature.inputs, self._inputs)
 
     def _make_entry(self) -> Scheduled | Unfusable:
@@ -190,6 +205,7 @@ def _signature_of(sequences: Sequences, is_stock: bool) -> Signature:
         sequences.reverse,
         device,
         is_stock and device.type == "cuda" and inputs[0].dtype == torch.float32,
+        sequences.folded,
     )
 
 

@@ -12,7 +12,9 @@ from refluent.recurrent.errors import RecurrenceError, Unfusable
 from refluent.recurrent.program import StepProgram
 from refluent.recurrent.schedules.base import Runner, Schedule
 
-BY_ROWS_ONLY, WHOLE_ONLY = ("cluster", "grid"), ("resident", "scan", "chunked")
+BY_ROWS_ONLY = ("block", "cluster", "grid", "tiled", "wavefront")
+WHOLE_ONLY = ("resident", "scan", "chunked")
+_SPECIAL = ("block", "tiled", "wavefront")  # That one of these refuses needs no telling.
 NAMES = (*BY_ROWS_ONLY, *WHOLE_ONLY, "stepwise", "cpu", "vendor", "loop")
 
 
@@ -38,23 +40,31 @@ class Choice:
         self._fastest: dict[int, Schedule] = {}
         self._runners: dict[tuple[int, str], Runner] = {}
         refusals = []
-        for schedule in _candidates(device, forced):
+        for schedule in _candidates(device, forced, is_stack=bool(programs[0].layers)):
             refusal = next(filter(None, (schedule.refusal(p, device) for p in programs)), None)
             if refusal is None:
                 self._willing.append(schedule)
-            elif not self._willing:
+            elif not self._willing and (forced or schedule.name not in _SPECIAL):
                 refusals.append(f"the {schedule.name} schedule refuses it: {refusal}")
         if not self._willing:
             raise Unfusable("; ".join(refusals))
         self.reason = "; ".join([reason_for(forced, device), *refusals])
 
     def for_batch(self, batch: int) -> Schedule:
-        """The schedules for GPUs can estimate their time, and which is ahead depends on B."""
+        """Where several are willing, they are a GPU's, and can estimate their times."""
+        if len(self._willing) == 1:
+            return self._willing[0]
         if batch not in self._fastest:
-            rivals: list[Any] = [x for x in self._willing if hasattr(x, "nanoseconds")]
             estimate = functools.partial(self._estimate, batch=batch)
-            self._fastest[batch] = min(rivals, key=estimate, default=self._willing[0])
+            self._fastest[batch] = min(self._willing, key=estimate)
         return self._fastest[batch]
+
+    def drop(self, schedule: Schedule) -> bool:
+        """Gives up a schedule that did not fit the part of the GPU in use, if there is another."""
+        if not (others := [x for x in self._willing if x is not schedule]):
+            return False
+        self._willing, self._fastest = others, {}
+        return True
 
     def runner(self, index: int, schedule: Schedule) -> Runner:
         """What runs `programs[index]` on a schedule. It is compiled when first needed."""
@@ -67,13 +77,13 @@ class Choice:
         return sum(schedule.nanoseconds(program, self._device, batch) for program in self.programs)
 
 
-def _candidates(device: torch.device, forced: str | None) -> list[Schedule]:
+def _candidates(device: torch.device, forced: str | None, is_stack: bool) -> list[Schedule]:
     # Imported late, to keep the compiler's back ends out of `import refluent`.
     from refluent.recurrent.schedules.cpu import CPU
-    from refluent.recurrent.schedules.persistent import CLUSTER, GRID
+    from refluent.recurrent.schedules.persistent import BLOCK, CLUSTER, GRID, TILED, WAVEFRONT
     from refluent.recurrent.schedules.stepwise import STEPWISE
 
-    on_gpus: list[Schedule] = [CLUSTER, GRID, STEPWISE]
+    on_gpus: list[Schedule] = [BLOCK, CLUSTER, GRID, TILED, STEPWISE]
     if forced:
-        return [schedule for schedule in (CPU, *on_gpus) if schedule.name == forced]
-    return [CPU] if device.type == "cpu" else on_gpus
+        return [schedule for schedule in (CPU, *on_gpus, WAVEFRONT) if schedule.name == forced]
+    return [CPU] if device.type == "cpu" else [*on_gpus, WAVEFRONT] if is_stack else on_gpus

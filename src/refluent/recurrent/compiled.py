@@ -66,8 +66,10 @@ class _PlannedWhole:
     results: nests.Structure
 
 
-def run(cell: Cell, sequences: Sequences, options: Options, layer: Any = None) -> tuple[Any, Any]:
-    """Runs `layer`'s cell, or a `StockCell`, in code that Dynamo traces."""
+def run(
+    cell: Cell, sequences: Sequences, options: Options, layer: Any = None, index: int | None = None
+) -> tuple[Any, Any]:
+    """Runs `layer`'s cell, the one at `index` in its list, or a `StockCell`, as Dynamo traces."""
     if options.schedule == "loop" or private.exporting():
         return run_loop(cell, sequences)
     batch = sequences.inputs[0].shape[1]
@@ -85,12 +87,12 @@ def run(cell: Cell, sequences: Sequences, options: Options, layer: Any = None) -
     else:
         who = id(layer)
     choices = options.strict, options.schedule, options.checkpoint_every
-    name = _plan(who, call, choices) if cell.context is None else _WHOLE
+    name = _plan(who, index, call, choices) if cell.context is None else _WHOLE
     if not name:
         return run_loop(cell, sequences)
     planned: Any = name != _WHOLE and getattr(_planned, name)
     if not planned or not all(condition.holds(batch) for condition in planned.conditions):
-        return _run_whole(cell, sequences, choices, layer)
+        return _run_whole(cell, sequences, choices, layer, index)
     if isinstance(stock, StockCell):
         externals: list[Any] = stock.weights
     else:
@@ -128,7 +130,7 @@ def _follow(value: Any, path: Path) -> Any:
 
 
 @private.constant_when_compiled
-def _plan(who: Any, call: Any, choices: Any) -> str:
+def _plan(who: Any, index: int | None, call: Any, choices: Any) -> str:
     """Plans a call by rows, and gives its name, `_WHOLE`, or none if it is not fused."""
     is_stock, options = isinstance(who, tuple), Options(*choices)
     layer = None if is_stock else LAYERS.get(who)
@@ -137,7 +139,7 @@ def _plan(who: Any, call: Any, choices: Any) -> str:
     if layer is None:
         cell = Cell(StockCell(who[0], [example(x) for x in who[1]]))
     else:
-        cell = _cell_of(layer)
+        cell = _cell_of(layer, index)
     inputs, input_structure, state, state_structure, (*has_masks, reverse, shared) = call
     live, resets, reset_state = (torch.ones(()) if has_mask else None for has_mask in has_masks)
     state = nests.rebuild(state_structure, map(example, state))
@@ -193,12 +195,14 @@ def _paths(layer: Any, tensors: list[Tensor], used: list[int], fingerprint: Any)
     return tuple(paths), tuple(settings)
 
 
-def _run_whole(cell: Cell, sequences: Sequences, choices: Any, layer: Any) -> tuple[Any, Any]:
+def _run_whole(
+    cell: Cell, sequences: Sequences, choices: Any, layer: Any, index: int | None
+) -> tuple[Any, Any]:
     tensors, structure = arguments_of(sequences, cell.context, [])
     timed = [*sequences.inputs, sequences.live, sequences.resets]
     outlines = tuple([outline(x, int(any([x is y for y in timed]))) for x in tensors])  # noqa: C419
     call = structure, sequences.structure, sequences.reverse, sequences.shared
-    name = _plan_whole(id(layer), outlines, call, choices)
+    name = _plan_whole(id(layer), index, outlines, call, choices)
     if not name or sequences.inputs[0].shape[0] < 2:
         return run_loop(cell, sequences)
     planned = getattr(_planned, name)
@@ -211,7 +215,7 @@ def _run_whole(cell: Cell, sequences: Sequences, choices: Any, layer: Any) -> tu
 
 
 @private.constant_when_compiled
-def _plan_whole(who: int, outlines: Any, call: Any, choices: Any) -> str:
+def _plan_whole(who: int, index: int | None, outlines: Any, call: Any, choices: Any) -> str:
     if private.transforming() or (layer := LAYERS.get(who)) is None:
         return ""
     options, (structure, *form) = Options(*choices), call
@@ -220,7 +224,9 @@ def _plan_whole(who: int, outlines: Any, call: Any, choices: Any) -> str:
     )
     sequences = Sequences(inputs, form[0], state, live, resets, reset_state, *form[1:])
     try:
-        lookup = WholeLookup(_cell_of(layer, context), sequences, options.preferences(), None)
+        lookup = WholeLookup(
+            _cell_of(layer, index, context), sequences, options.preferences(), None
+        )
         plan, fingerprint = lookup.plan(), lookup.fingerprint
         plan.explain(fingerprint, sequences, context)
     except Unfusable as unfusable:
@@ -231,7 +237,8 @@ def _plan_whole(who: int, outlines: Any, call: Any, choices: Any) -> str:
         return ""
     holds, name = lookup.watcher(), f"plan_{uuid.uuid4().hex}"
     private.recompile_unless(
-        lambda: who in LAYERS and holds(_cell_of(LAYERS[who])), "what the cell reads has changed"
+        lambda: who in LAYERS and holds(_cell_of(LAYERS[who], index)),
+        "what the cell reads has changed",
     )
     own = [fingerprint.tensors[k] for k in plan.externals]
     whole = FlatCall(plan, arguments_of(sequences, context, own)[1], template_of(sequences))
@@ -241,8 +248,13 @@ def _plan_whole(who: int, outlines: Any, call: Any, choices: Any) -> str:
     return name
 
 
-def _cell_of(layer: Any, context: Any = None) -> Cell:
-    return Cell(layer.cell, layer.output, layer.returns_output, context)
+def _cell_of(layer: Any, index: int | None, context: Any = None) -> Cell:
+    return Cell(
+        layer.cell if index is None else layer.cell[index],
+        layer.output,
+        layer.returns_output,
+        context,
+    )
 
 
 def _attributes(layer: nn.Module) -> dict[Path, Any]:

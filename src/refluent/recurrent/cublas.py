@@ -34,7 +34,7 @@ def multiply(left: Tensor, right: Tensor, out: Tensor, tf32: bool) -> None:
     """
     left, right = _readable(left), _readable(right)
     name, mode = "mm" if out.ndim == 2 else "bmm", _TF32_MATH if tf32 else _DEFAULT_MATH
-    runtime.call(_enqueue, out.device.index, name, mode, _arguments(left, right, out))
+    runtime.call(_enqueue, out.device.index, name, mode, _arguments(left, right, out), writes=out)
 
 
 def _enqueue(device: int, name: str, mode: int, arguments: tuple[object, ...]) -> None:

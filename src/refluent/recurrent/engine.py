@@ -87,19 +87,25 @@ class Engine:
 
     def __init__(self) -> None:
         self._warned: set[str] = set()
-        self._misses = 0
+        self._misses = self._misses_together = 0
+        self.can_fold = True  # Until a layer turns out to have no plan for that.
+        self._of_layers: dict[int, Engine] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, ()
 
-    def run_again(
+    def of_layer(self, index: int | None) -> Engine:
+        """For one of a list of cells."""
+        return self if index is None else self._of_layers.setdefault(index, Engine())
+
+    def like_last(
         self, step: tuple[Any, ...], options: tuple[Any, ...], xs: Tensor, state: Any
-    ) -> Any:
-        """Runs a call without masks that is like the last, with the least work. Else gives None.
+    ) -> tuple[Any, list[Tensor]] | None:
+        """For a call without masks that is like the last: the key of its records, and its roots.
 
         `step` has the fields of its `Cell`. `options` are `reverse` and `schedule`.
         """
-        if (last := self._last) is None or not node.can_replay(xs):
+        if (last := self._last) is None or not node.can_replay():
             return None
         (parts, structure), fingerprint = nests.flatten(state), last.fingerprint
         if (options, structure, modes.settings(xs.device)) != last.form:
@@ -111,12 +117,9 @@ class Engine:
         ):
             return None
         given = xs, *parts, *fingerprint.tensors
-        results = node.replay(last.key, [given[place] for place in last.places])
-        return results and nests.rebuild(results[1], results[0])
+        return last.key, [given[place] for place in last.places]
 
-    def _remember(
-        self, lookup: Lookup, sequences: Sequences, key: tuple[Any, ...], roots: list[Tensor]
-    ) -> None:
+    def remember(self, lookup: Lookup, sequences: Sequences, key: tuple[Any, ...]) -> None:
         self._fingerprint, self._last = lookup.fingerprint, None
         if (
             self._fingerprint is None
@@ -130,9 +133,34 @@ class Engine:
         is_plain = all(x is None or isinstance(x, type) for x in nests.all_but_tensors(structure))
         if is_plain and {root for root in plan.roots if root[0] != "external"} == {*given}:
             given += [("external", k) for k in range(len(lookup.externals))]
-            form = (sequences.reverse, key[1]), structure, modes.settings(roots[0].device)
+            form = (sequences.reverse, key[1]), structure, modes.settings(plan.signature.device)
             places = [*map(given.index, plan.roots)]
             self._last = _Last(self._fingerprint, lookup.guard, form, key, places)
+
+    def planned(
+        self, cell: Cell, sequences: Sequences, options: Options
+    ) -> tuple[Lookup, Scheduled] | None:
+        """The plan by rows, if that is how such a call would run. It raises no refusal."""
+        if self._whole or _why_plain(cell, sequences, options):
+            return None
+        try:
+            lookup = by_rows(cell, sequences, options, self._fingerprint)
+            self._fingerprint = lookup.fingerprint
+            self._misses_together = self._misses_together + 1 if lookup.is_new else 0
+            is_lazy = lookup.is_new and any(map(nn.parameter.is_lazy, lookup.externals))
+            if is_lazy or self._misses_together > _PATIENCE:
+                return None
+            scheduled = lookup.scheduled()
+        except Unfusable:
+            return None
+        return None if is_resident_faster(scheduled, options) else (lookup, scheduled)
+
+    def run_planned(
+        self, lookup: Lookup, scheduled: Scheduled, sequences: Sequences, options: Options
+    ) -> tuple[Any, Any]:
+        roots = gather_roots(scheduled.plan, lookup.externals, sequences)
+        self.remember(lookup, sequences, (scheduled, options.schedule))
+        return run_plan(scheduled, options.schedule, roots)
 
     def run(self, cell: Cell, sequences: Sequences, options: Options) -> tuple[Any, Any]:
         if _why_plain(cell, sequences, options):
@@ -168,10 +196,8 @@ class Engine:
                 return run_loop(cell, sequences)  # Which sets a lazy module up.
             self._be_patient(lookup, options)
             scheduled = _for_rows(lookup, cell, sequences, options)
-            scheduled = scheduled.for_batch(sequences.inputs[0].shape[1])
-            roots = gather_roots(scheduled.plan, lookup.externals, sequences)
-            self._remember(lookup, sequences, (scheduled, options.schedule), roots)
-            return _run_plan(scheduled, options.schedule, roots)
+            scheduled = scheduled.for_batch(sequences.inputs[0].shape[1], options.schedule)
+            return self.run_planned(lookup, scheduled, sequences, options)
         whole = WholeLookup(cell, sequences, options.preferences(), self._fingerprint)
         if whole.is_new and any(map(nn.parameter.is_lazy, whole.fingerprint.tensors)):
             return run_loop(cell, sequences)
@@ -233,8 +259,8 @@ def _for_rows(lookup: Lookup, cell: Cell, sequences: Sequences, options: Options
     raise Unfusable("the resident schedule is faster")
 
 
-def _run_plan(scheduled: Scheduled, schedule: str | None, roots: list[Tensor]) -> tuple[Any, Any]:
-    if not node.can_replay(roots[0]):
+def run_plan(scheduled: Scheduled, schedule: str | None, roots: list[Tensor]) -> tuple[Any, Any]:
+    if not node.can_replay():
         results: Any = run_fused(scheduled, schedule, roots)
     elif not (results := node.replay(key := (scheduled, schedule), roots)):
         results = node.record(key, partial(run_fused, *key), roots)
@@ -247,9 +273,8 @@ def explain(cell: Cell, sequences: Sequences, options: Options) -> Explanation:
     try:
         with _unless_refused(cell, options):
             scheduled = _for_rows(by_rows(cell, sequences, options), cell, sequences, options)
-            passes = scheduled.usual_passes(options.schedule)
-            schedule = passes.choice.for_batch(sequences.inputs[0].shape[1])
-            return Explanation(True, schedule.name, passes.choice.reason)
+            batch = sequences.inputs[0].shape[1]
+            return explain_plan(scheduled.for_batch(batch, options.schedule), batch, options)
         whole = WholeLookup(cell, sequences, options.preferences(), None)
         form, calls = whole.plan().explain(whole.fingerprint, sequences, cell.context)
     except Unfusable as unfusable:
@@ -259,6 +284,11 @@ def explain(cell: Cell, sequences: Sequences, options: Options) -> Explanation:
     is_in_order = device.type == "cpu" and form in ("resident", "stepwise")
     name = options.schedule or "cpu" if is_in_order else form
     return Explanation(True, name, choice.reason_for(options.schedule, device), calls)
+
+
+def explain_plan(scheduled: Scheduled, batch: int, options: Options) -> Explanation:
+    chosen = scheduled.usual_passes(options.schedule).choice
+    return Explanation(True, chosen.for_batch(batch).name, chosen.reason)
 
 
 def fall_back(unfusable: Unfusable, insists: bool) -> None:

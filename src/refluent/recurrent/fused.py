@@ -14,6 +14,7 @@ from refluent.recurrent import nests
 from refluent.recurrent.cache import Scheduled
 from refluent.recurrent.diagnosis import describe_shapes
 from refluent.recurrent.errors import RecurrenceError
+from refluent.recurrent.launch import by_way
 from refluent.recurrent.modes import without_autocast
 from refluent.recurrent.passes import Passes
 from refluent.recurrent.planning.interpreter import interpret
@@ -29,6 +30,7 @@ class _Run:
 
     plan: Plan
     passes: Passes
+    ways: int
     steps: int
     batch: int
     roots: list[Any]
@@ -38,7 +40,9 @@ def gather_roots(plan: Plan, externals: Any, sequences: Sequences) -> list[Tenso
     """The tensors of the plan's `roots`. `externals` are the cell's own."""
     supplies: dict[str, Any] = {"external": externals, "input": sequences.inputs}
     for role, _ in plan.roots:
-        if role in ("state", "reset_state") and role not in supplies:
+        if role == "reset_state" and sequences.folded:
+            supplies[role] = nests.tensors_of(sequences.reset_state)
+        elif role in ("state", "reset_state") and role not in supplies:
             supplies[role] = _state_for_each_row(plan, sequences, role)
         elif role not in supplies:
             mask = sequences.blank() if role == "blank" else getattr(sequences, role)
@@ -67,24 +71,31 @@ def _state_for_each_row(plan: Plan, sequences: Sequences, role: str) -> list[Ten
 def run_fused(
     scheduled: Scheduled, schedule: str | None, roots: Sequence[Tensor]
 ) -> tuple[list[Tensor], nests.Structure]:
-    """The outputs and the last state, flattened."""
-    plan, (steps, batch) = scheduled.plan, roots[0].shape[:2]
-    given: dict[Any, Tensor] = dict(zip(plan.roots, roots, strict=True))
-    given |= {x: draw(x, steps, batch, plan.signature.device) for x in plan.noise}
-    values = Values(given, steps, batch)
+    """The outputs and the last state, flattened. With two ways, it has a pair of each."""
+    plan, ways, (steps, batch) = scheduled.plan, scheduled.ways, roots[0].shape[:2]
+    keys, each = [*plan.roots, *plan.noise], []
+    for own in by_way(roots, ways):
+        noise = [draw(x, steps, batch, plan.signature.device) for x in plan.noise]
+        each.append(Values(zip(keys, [*own, *noise], strict=True), steps, batch))
+    given = [values[key] for values in each for key in keys]
     with without_autocast(plan.signature.device):
-        inputs = [feed(values) for feed in plan.feeds]
-        wanted = tuple([torch.is_grad_enabled() and x.requires_grad for x in inputs])
+        inputs = [feed(values) for values in each for feed in plan.feeds]
+        needs = [torch.is_grad_enabled() and x.requires_grad for x in inputs]
+        wanted = tuple(map(any, zip(*by_way(needs, ways), strict=True)))
         passes = scheduled.passes(wanted, schedule)
         if any(wanted):
-            run = _Run(plan, passes, steps, batch, list(given))
-            results = _Loop.apply(run, list(given.values()), *inputs)
+            results = _Loop.apply(_Run(plan, passes, ways, steps, batch, keys), given, *inputs)
         else:
             results = passes.forward(inputs, steps, batch)[0]
-        ys, state = plan.finish(values, tuple(results))
-    if plan.starts_from_parameters and (live := given.get(("live", 0))) is not None:
+        ends = [_finished(plan, *pair) for pair in zip(each, by_way(results, ways), strict=True)]
+    return nests.flatten(ends[0] if ways == 1 else tuple(ends))
+
+
+def _finished(plan: Plan, values: Values, results: Sequence[Tensor]) -> tuple[Any, Any]:
+    ys, state = plan.finish(values, tuple(results))
+    if plan.starts_from_parameters and (live := values.get(("live", 0))) is not None:
         state = nests.map_tensors(lambda tensor: where_rows(live[0], tensor, 0), state)
-    return nests.flatten((ys, state))
+    return ys, state
 
 
 class _Loop(torch.autograd.Function):
@@ -101,7 +112,8 @@ class _Loop(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         run, tensors = ctx.run, saved_by(ctx)
-        roots, saved = tensors[: len(run.roots)], tensors[len(run.roots) :]
+        count = len(run.roots) * run.ways
+        roots, saved = tensors[:count], tensors[count:]
         with without_autocast(run.plan.signature.device):
             if needs_plain_backward(cotangents):
                 return None, None, *_differentiable_gradients(run, roots, cotangents)
@@ -117,10 +129,13 @@ def needs_plain_backward(cotangents: Sequence[Tensor | None]) -> bool:
 def _differentiable_gradients(
     run: _Run, roots: Sequence[Tensor], cotangents: Sequence[Tensor | None]
 ) -> Sequence[Tensor | None]:
-    plan = run.plan
+    plan, inputs, outputs = run.plan, [], []
     with torch.enable_grad():
-        values = Values(zip(run.roots, roots, strict=True), run.steps, run.batch)
-        # Views keep the inputs apart where one was computed from another.
-        inputs = [x.view_as(x) for x in (feed(values) for feed in plan.feeds)]
-        outputs = interpret(plan.step, inputs, run.steps, run.batch, plan.signature.device)
+        for way, own in enumerate(by_way(roots, run.ways)):
+            values = Values(zip(run.roots, own, strict=True), run.steps, run.batch)
+            # Views keep the inputs apart where one was computed from another.
+            fed = [x.view_as(x) for x in (feed(values) for feed in plan.feeds)]
+            device, reverse = plan.signature.device, plan.step.reverse != way
+            outputs += interpret(plan.step, fed, run.steps, run.batch, device, reverse)
+            inputs += fed
     return gradients_of(outputs, inputs, cotangents)

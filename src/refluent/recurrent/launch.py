@@ -2,31 +2,47 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import uuid
 import weakref
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from refluent import _torch_private as private
+from refluent import runtime
+from refluent.compiler.errors import ResidencyError
 from refluent.recurrent.choice import Choice
 from refluent.recurrent.planning.vectors import VectorStep
 from refluent.recurrent.program import StepProgram
+
+Item = TypeVar("Item")
 
 _launches: weakref.WeakValueDictionary[str, StepLaunch] = weakref.WeakValueDictionary()
 
 
 class StepLaunch:
-    """Runs a step as program number `index` of the choice that `choose` gives at the time."""
+    """Runs a step as program number `index` of the choice that `choose` gives at the time.
+
+    With two `ways`, its inputs and outputs are those of one direction and then of the other.
+    """
 
     def __init__(
-        self, step: VectorStep, index: int, choose: Callable[[], Choice], device: torch.device
+        self,
+        step: VectorStep,
+        ways: int,
+        index: int,
+        choose: Callable[[], Choice],
+        device: torch.device,
     ) -> None:
-        self._index, self._choose, self._device = index, choose, device
-        self._weights = [n for n, port in enumerate(step.inputs) if port.role == "weight"]
-        self._outputs = [(port.role == "write", port.width, port.dtype) for port in step.outputs]
+        self._ways, self._index, self._choose, self._device = ways, index, choose, device
+        self._weights = [n for n, port in enumerate(step.inputs * ways) if port.role == "weight"]
+        self._outputs = [
+            (port.role == "write", port.width, port.dtype) for port in step.outputs * ways
+        ]
         # Unique among processes too, because compiled graphs that hold it are cached on disk.
         self._name = uuid.uuid4().hex
         _launches[self._name] = self
@@ -43,19 +59,29 @@ class StepLaunch:
 
     def run(self, inputs: Sequence[Tensor], steps: int, batch: int) -> list[Tensor]:
         tensors = [x.clone() if private.is_implicit(x) else x for x in inputs]
-        outputs, choice = self.allocate(steps, batch), self._choose()
-        schedule = choice.for_batch(batch)
-        runner = choice.runner(self._index, schedule)
         for index in self._weights:
             if tensors[index].ndim == 2:
                 tensors[index] = tensors[index].unsqueeze(0)
-        if private.profiling():
-            direction = "reverse" if self.program.reverse else "forward"
-            with torch.profiler.record_function(f"refluent {schedule.name} loop, {direction}"):
-                runner(tensors + outputs, steps, batch)
-        else:
-            runner(tensors + outputs, steps, batch)
-        return outputs
+        outputs, choice = self.allocate(steps, batch), self._choose()
+        pairs = zip(by_way(tensors, self._ways), by_way(outputs, self._ways), strict=True)
+        tensors = [x for given, made in pairs for x in (*given, *made)]
+        while True:
+            schedule = choice.for_batch(batch)
+            runner = choice.runner(self._index, schedule)
+            try:
+                with self._shown_to_profiler(schedule.name):
+                    runner(tensors, steps, batch)
+                return outputs
+            except ResidencyError:
+                runtime.decline()  # A record would hold the launch that failed.
+                if not choice.drop(schedule):
+                    raise
+
+    def _shown_to_profiler(self, schedule: str) -> contextlib.AbstractContextManager[object]:
+        if not private.profiling():
+            return contextlib.nullcontext()
+        direction = "reverse" if self.program.reverse else "forward"
+        return torch.profiler.record_function(f"refluent {schedule} loop, {direction}")
 
     def allocate(self, steps: int, batch: int) -> list[Tensor]:
         leading = {True: (steps, batch), False: (batch,)}
@@ -63,6 +89,12 @@ class StepLaunch:
             torch.empty((*leading[each_step], width), dtype=dtype, device=self._device)
             for each_step, width, dtype in self._outputs
         ]
+
+
+def by_way(items: Sequence[Item], ways: int) -> list[Sequence[Item]]:
+    """Each direction's share."""
+    count = len(items) // ways
+    return [items[way * count : (way + 1) * count] for way in range(ways)]
 
 
 @functools.cache

@@ -1,23 +1,27 @@
-"""`Recurrence`, which runs any cell over a sequence, and `Bidirectional`."""
+"""`Recurrence`, which runs any cell over a sequence."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from refluent.recurrent import choice, compiled, nests
+from refluent import _torch_private as private
+from refluent.recurrent import calling, choice, compiled, nests
 from refluent.recurrent.arguments import Arguments, is_one_step
 from refluent.recurrent.axes import BATCHED, ONE_ROW, Axes, axes_of, stand_in_for_input
-from refluent.recurrent.cell import Cell, UnbatchedCell
+from refluent.recurrent.cell import Cell, Cells, UnbatchedCell
 from refluent.recurrent.diagnosis import may_be_the_arguments
-from refluent.recurrent.engine import Engine, Explanation, Options, explain
+from refluent.recurrent.engine import Engine, Explanation, Options
 from refluent.recurrent.errors import FusionError, RecurrenceError
 from refluent.recurrent.schedules.loop import checked_step, run_loop
+from refluent.recurrent.sequences import Sequences
+from refluent.recurrent.together import Job, run_both_ways
+from refluent.runtime import node
 
 
 class Recurrence(nn.Module):
@@ -27,13 +31,15 @@ class Recurrence(nn.Module):
 
     Args:
         cell: Any module or function, in the convention of `torch.nn.GRUCell` and `LSTMCell`.
+            Or a list of them, each of which takes the outputs of the one before. The state is then
+            a tuple of theirs, and the other arguments apply to each.
         batch_first: Whether `xs`, `resets` and the outputs are `(B, T, ...)`, not `(T, B, ...)`.
         reverse: Whether to run from the last step to the first. Outputs stay in the order of `xs`.
         output: Takes each step's output from its state. By default it is the state's first tensor.
         returns_output: Whether the cell returns `(y, state)`.
         strict: Whether a cell that cannot be fused is an error, rather than a warning.
-        schedule: Forces "cluster", "grid", "resident", "scan", "chunked", "stepwise", "cpu" or
-            "loop".
+        schedule: Forces "block", "cluster", "grid", "tiled", "wavefront", "resident", "scan",
+            "chunked", "stepwise", "cpu" or "loop".
         checkpoint_every: Keeps only every so many states, and recomputes the others in the
             backward pass. By default the layer does that where a large state calls for it.
 
@@ -48,7 +54,7 @@ class Recurrence(nn.Module):
 
     def __init__(
         self,
-        cell: Callable[..., Any],
+        cell: Callable[..., Any] | Sequence[Callable[..., Any]],
         *,
         batch_first: bool = False,
         reverse: bool = False,
@@ -59,16 +65,19 @@ class Recurrence(nn.Module):
         checkpoint_every: int | None = None,
     ) -> None:
         super().__init__()
-        if not callable(cell) or isinstance(cell, type | nn.RNNBase):
-            raise RecurrenceError(
-                "cell must be a module or a function for one step, cell(x, state) -> state, "
-                f"such as torch.nn.GRUCell(8, 32), not {cell!r}."
-            )
+        is_list = isinstance(cell, list | tuple | nn.ModuleList)
+        cells: Any = cell if is_list else [cell]
+        for each in cells if len(cells) else [cell]:
+            if not callable(each) or isinstance(each, type | nn.RNNBase | nn.ModuleList):
+                raise RecurrenceError(
+                    "cell must be a module or a function for one step, cell(x, state) -> state, "
+                    f"such as torch.nn.GRUCell(8, 32), or a list of them, not {each!r}."
+                )
         if output is not None and (returns_output or not callable(output)):
             raise RecurrenceError(
                 "output must be a function of the state, and goes with returns_output=False."
             )
-        self.cell = cell
+        self.cell: Any = Cells(cells) if is_list else cell
         self.output = output
         self.batch_first = batch_first
         self.reverse = reverse
@@ -111,27 +120,10 @@ class Recurrence(nn.Module):
             steps: The number of steps, for `xs=None`. Each is then `cell(None, state)`.
         """
         step, time_axis = (self.cell, self.output, self.returns_output), int(self.batch_first)
-        is_eager = type(xs) is Tensor and not torch.compiler.is_compiling()
-        if (
-            is_eager
-            and lengths is None
-            and resets is None
-            and context is None
-            and steps is None
-            and self.checkpoint_every is None
-            and xs.ndim > 2
-            and xs.size(time_axis) > 1
-        ):
-            time_first = xs.transpose(0, 1) if time_axis else xs
-            if results := self._engine.run_again(
-                step, (self.reverse, self.schedule), time_first, state
-            ):
-                ys = (
-                    nests.map_tensors(lambda y: y.transpose(0, 1), results[0])
-                    if time_axis
-                    else results[0]
-                )
-                return ys, results[1]
+        if lengths is None and resets is None and context is None and steps is None:
+            found = self._like_last(xs, state)
+            if found and (results := node.replay(*found)):
+                return self._as_given(*nests.rebuild(results[1], results[0]))
         cell = Cell(*step, context)
         if xs is None and type(steps) is int and steps == 0:  # One step shows the outputs' shapes.
             y = cell(None, state)[0]
@@ -163,14 +155,17 @@ class Recurrence(nn.Module):
     def explain(
         self, xs: Any, state: Any = None, *, context: Any = None, steps: Any = None, **masks: Any
     ) -> Explanation:
-        """How such a call would run: `.fused`, `.schedule`, `.reason` and `.library_calls`."""
+        """How such a call would run: `.fused`, `.schedule`, `.reason` and `.library_calls`.
+
+        Of a list of cells that run in turn, it tells of the first.
+        """
         cell = Cell(self.cell, self.output, self.returns_output, context)
         if xs is None or steps is not None:
             arguments = self._without_input(xs, steps, state, **masks)
-            return explain(cell, arguments.sequences, self._options())
-        axes = axes_of(self, cell, xs, state, masks.get("lengths"), masks.get("resets"))
-        arguments = self._arguments(axes, xs, state, **masks)
-        return explain(_as_seen(cell, axes), arguments.sequences, self._options())
+        else:
+            axes = axes_of(self, cell, xs, state, masks.get("lengths"), masks.get("resets"))
+            cell, arguments = _as_seen(cell, axes), self._arguments(axes, xs, state, **masks)
+        return calling.explain_all(Job(Engine(), cell, arguments.sequences()), self._options())
 
     def extra_repr(self) -> str:
         flags = (
@@ -204,17 +199,33 @@ class Recurrence(nn.Module):
     ) -> Arguments:
         clock = stand_in_for_input(xs, steps, state, lengths, resets, self)
         arguments = self._arguments(BATCHED, clock, state, lengths, resets, reset_state)
-        arguments.sequences.structure = nests.flatten(None)[1]
+        arguments.unmasked.structure = nests.flatten(None)[1]
         return arguments
+
+    def _like_last(self, xs: Any, state: Any) -> tuple[Any, list[Tensor]] | None:
+        """What `node.replay` takes, for a call without masks that is like the last."""
+        if type(xs) is not Tensor or torch.compiler.is_compiling() or xs.ndim < 3:
+            return None
+        if self.checkpoint_every is not None or xs.size(int(self.batch_first)) < 2:
+            return None
+        step, options = (self.cell, self.output, self.returns_output), (self.reverse, self.schedule)
+        time_first = xs.transpose(0, 1) if self.batch_first else xs
+        return self._engine.like_last(step, options, time_first, state)
+
+    def _as_given(self, ys: Any, state: Any) -> tuple[Any, Any]:
+        return nests.map_tensors(lambda y: y.transpose(0, 1), ys) if self.batch_first else ys, state
 
     def _run(self, cell: Cell, arguments: Arguments) -> tuple[Any, Any]:
         if not torch.compiler.is_compiling():
-            ys, state = self._engine.run(cell, arguments.sequences, self._options())
-        elif isinstance(cell, UnbatchedCell):
-            ys, state = run_loop(cell, arguments.sequences)
+            ys, state = calling.run(self._engine, cell, arguments, self._options())
         else:
-            ys, state = compiled.run(cell, arguments.sequences, self._options(), self)
+            ys, state = calling.in_turn(self._run_compiled, cell, arguments.sequences())
         return arguments.given_outputs(ys), arguments.given_state(state)
+
+    def _run_compiled(self, index: int | None, cell: Cell, sequences: Sequences) -> tuple[Any, Any]:
+        if isinstance(cell, UnbatchedCell):
+            return run_loop(cell, sequences)
+        return compiled.run(cell, sequences, self._options(), self, index)
 
     def _arguments(
         self,
@@ -233,7 +244,7 @@ class Recurrence(nn.Module):
             unbatched=axes.unbatched,
             rows=axes.rows,
         )
-        sequences = arguments.sequences
+        sequences = arguments.unmasked
         sequences.state, sequences.reverse = arguments.batched_state(state), self.reverse
         if sequences.resets is not None:
             sequences.reset_state = arguments.batched_state(reset_state)
@@ -248,71 +259,33 @@ def _as_seen(cell: Cell, axes: Axes) -> Cell:
     )
 
 
-class Bidirectional(nn.Module):
-    """Runs a cell over a sequence in both directions, and joins the outputs along the last axis.
-
-    Args:
-        cell: Runs from the first step to the last.
-        reverse_cell: Runs the other way. By default it is a copy of `cell`, trained separately.
-        options: Those of `Recurrence`, for both directions.
-
-    `state`, `reset_state` and the state returned are pairs, with the forward direction's first.
-
-    Example:
-        >>> ys, (forward, backward) = Bidirectional(torch.nn.GRUCell(8, 32))(torch.randn(100, 4, 8))
-        >>> ys.shape
-        torch.Size([100, 4, 64])
-    """
-
-    def __init__(
-        self,
-        cell: Callable[..., Any],
-        reverse_cell: Callable[..., Any] | None = None,
-        **options: Any,
-    ) -> None:
-        super().__init__()
-        reverse_cell = copy.deepcopy(cell) if reverse_cell is None else reverse_cell
-        self.forwards = Recurrence(cell, reverse=False, **options)
-        self.backwards = Recurrence(reverse_cell, reverse=True, **options)
-
-    def forward(
-        self,
-        xs: Any,
-        state: Any = None,
-        *,
-        lengths: Tensor | None = None,
-        resets: Tensor | None = None,
-        reset_state: Any = None,
-        context: Any = None,
-        steps: int | None = None,
-    ) -> tuple[Any, tuple[Any, Any]]:
-        """As for `Recurrence`. A reset restarts both directions at that step."""
-        states, reset_states = _pair(state, "state"), _pair(reset_state, "reset_state")
-        both: Any = {"lengths": lengths, "resets": resets, "context": context, "steps": steps}
-        ahead, ahead_state = self.forwards(xs, states[0], reset_state=reset_states[0], **both)
-        back, back_state = self.backwards(xs, states[1], reset_state=reset_states[1], **both)
-        if isinstance(ahead, PackedSequence):
-            ys = PackedSequence(torch.cat([ahead.data, back.data], -1), *ahead[1:])
-        else:
-            ys = nests.map_tensors(lambda *both: torch.cat(both, -1), ahead, back)
-        return ys, (ahead_state, back_state)
-
-    def explain(self, xs: Any, state: Any = None, **masks: Any) -> Explanation:
-        """That of a direction which is not fused, if there is one, or else the forward one's."""
-        states, reset_states = (
-            _pair(state, "state"),
-            _pair(masks.pop("reset_state", None), "reset_state"),
-        )
-        both = [
-            layer.explain(xs, states[n], reset_state=reset_states[n], **masks)
-            for n, layer in enumerate((self.forwards, self.backwards))
-        ]
-        return min(both, key=lambda explanation: explanation.fused)
-
-
-def _pair(state: Any, name: str) -> tuple[Any, Any]:
-    if state is None:
-        return None, None
-    if not isinstance(state, (tuple, list)) or len(state) != 2:
-        raise RecurrenceError(f"{name} must be a pair, with one entry for each direction.")
-    return state[0], state[1]
+def both_directions(
+    pair: Sequence[Recurrence], xs: Any, states: Any, lengths: Any, resets: Any, reset_states: Any
+) -> list[tuple[Any, Any]] | None:
+    """What a forward and a reverse layer would give, if they can share one loop."""
+    if torch.compiler.is_compiling() or any(type(layer) is not Recurrence for layer in pair):
+        return None
+    if any(private.module_hooks(x) or "forward" in vars(x) or type(x.cell) is Cells for x in pair):
+        return None
+    if [(x.reverse, x.batch_first) for x in pair] != [(x, pair[0].batch_first) for x in (0, 1)]:
+        return None
+    if lengths is None and resets is None:
+        first, second = (x._like_last(xs, state) for x, state in zip(pair, states, strict=True))
+        is_alike = first and second and first[0] == second[0]
+        if results := first and second and is_alike and node.replay(first[0], first[1] + second[1]):
+            return [pair[0]._as_given(*ends) for ends in nests.rebuild(results[1], results[0])]
+    is_batched = isinstance(xs, PackedSequence) or (
+        type(xs) is Tensor and xs.ndim > 2 and xs.size(0 if pair[0].batch_first else 1) != 1
+    )
+    if not is_batched or (options := pair[0]._options()) != pair[1]._options():
+        return None
+    arguments = pair[0]._arguments(BATCHED, xs, states[0], lengths, resets, reset_states[0])
+    cells = [Cell(layer.cell, layer.output, layer.returns_output) for layer in pair]
+    if calling.fold_of(pair[0]._engine, cells[0], arguments, options):
+        return None
+    ahead = arguments.sequences()
+    reset_state = None if resets is None else reset_states[1]
+    back = replace(ahead, state=states[1], reset_state=reset_state, reverse=True)
+    jobs = [Job(pair[n]._engine, cells[n], x) for n, x in enumerate((ahead, back))]
+    both = run_both_ways(jobs, options)
+    return both and [(arguments.given_outputs(ys), state) for ys, state in both]

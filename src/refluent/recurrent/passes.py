@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 from refluent.recurrent import precision
 from refluent.recurrent.choice import Choice
 from refluent.recurrent.errors import FusionError, Unfusable
-from refluent.recurrent.launch import StepLaunch
+from refluent.recurrent.launch import StepLaunch, by_way
 from refluent.recurrent.planning.assembly import assemble
 from refluent.recurrent.planning.graph import Varies
 from refluent.recurrent.planning.linear import product
@@ -23,22 +22,29 @@ from refluent.recurrent.planning.vectors import Port
 
 
 class Passes:
-    """The `launches` that give a plan's results, and the gradients of its `wanted` inputs."""
+    """The `launches` that give a plan's results, and the gradients of its `wanted` inputs.
 
-    def __init__(self, plan: Plan, wanted: tuple[bool, ...], forced: str | None = None) -> None:
-        self._step, self._signature = plan.step, plan.signature
+    With two `ways`, each list of tensors has the plan's own direction, and then the other.
+    """
+
+    def __init__(
+        self, plan: Plan, wanted: tuple[bool, ...], forced: str | None = None, ways: int = 1
+    ) -> None:
+        self._step, self._signature, self._ways = plan.step, plan.signature, ways
         steps = [plan.step]
         self._saved: list[Port] = []
         if any(wanted):
             ports = [port for port, wants in zip(plan.step.inputs, wanted, strict=True) if wants]
-            self._derivative = derivative = differentiate(plan.step, ports, plan.kept, plan.masks)
+            self._derivative = derivative = differentiate(
+                plan.step, ports, plan.kept, plan.masks, plan.inlined_reads
+            )
             steps = [derivative.forward, derivative.backward]
             read = [derivative.transposes.get(port, port) for port in derivative.backward.inputs]
             multiplied = [
                 port
                 for weight, (operands, _, _) in derivative.factors.items()
                 for port in (weight, operands)
-            ]
+            ] + [weight for weight, _ in derivative.afterwards.values()]
             self._saved = list(dict.fromkeys(read[len(derivative.cotangents) :] + multiplied))
             # Copied from the host, so that they are ready on every stream.
             self._zeros = {
@@ -52,11 +58,14 @@ class Passes:
         weights = {port.dtype for port in plan.step.inputs if port.role == "weight"}
         self._could_use_tf32 = plan.signature.device.type == "cuda" and torch.float32 in weights
         approximate = bool(weights) and _is_all_half_precision(plan)
-        self._programs, self._forced = [assemble(step, approximate) for step in steps], forced
+        in_layers = not plan.signature.is_for_cpu and ways == 1
+        programs = [assemble(step, in_layers) for step in steps]
+        self._programs = [x.with_settings(approximate=approximate, ways=ways) for x in programs]
+        self._forced = forced
         tf32 = self._allows_tf32()
         self._choices = {tf32: self._choose(tf32)}
         self.launches = [
-            StepLaunch(step, index, lambda: self.choice, plan.signature.device)
+            StepLaunch(step, ways, index, lambda: self.choice, plan.signature.device)
             for index, step in enumerate(steps)
         ]
 
@@ -76,21 +85,37 @@ class Passes:
         return self._could_use_tf32 and precision.allows_tf32(self._signature.follows_cudnn)
 
     def _choose(self, tf32: bool) -> Choice:
-        programs = [replace(x, allow_tf32=True) if tf32 else x for x in self._programs]
+        programs = [x.with_settings(allow_tf32=True) if tf32 else x for x in self._programs]
         return Choice(programs, self._signature.device, self._forced)
 
     def forward(
         self, inputs: Sequence[Tensor], steps: int, batch: int
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The step's outputs, and what `backward` needs."""
-        outputs = self.launches[0](inputs, steps, batch)
-        tensors = dict(zip(self._ports, [*inputs, *outputs], strict=True))
-        return outputs[: len(self._step.outputs)], [tensors[port] for port in self._saved]
+        made = by_way(self.launches[0](inputs, steps, batch), self._ways)
+        results: list[Tensor] = []
+        saved: list[Tensor] = []
+        for given, outputs in zip(by_way(inputs, self._ways), made, strict=True):
+            tensors = dict(zip(self._ports, [*given, *outputs], strict=True))
+            results += outputs[: len(self._step.outputs)]
+            saved += [tensors[port] for port in self._saved]
+        return results, saved
 
     def backward(
         self, cotangents: Sequence[Tensor | None], saved: Sequence[Tensor], steps: int, batch: int
     ) -> list[Tensor | None]:
         """The gradient of each input of the step."""
+        step, ways = self._derivative.backward, self._ways
+        pairs = zip(by_way(cotangents, ways), by_way(saved, ways), strict=True)
+        known = [self._known_at_start(*pair, steps, batch) for pair in pairs]
+        made = self.launches[1]([x[port] for x in known for port in step.inputs], steps, batch)
+        for tensors, outputs in zip(known, by_way(made, ways), strict=True):
+            tensors.update(zip(step.outputs, outputs, strict=True))
+        return [gradient for tensors in known for gradient in self._gradients(tensors)]
+
+    def _known_at_start(
+        self, cotangents: Sequence[Tensor | None], saved: Sequence[Tensor], steps: int, batch: int
+    ) -> dict[Port, Tensor]:
         derivative = self._derivative
         tensors = dict(zip(self._saved, saved, strict=True))
         tensors.update({port: tensors[weight].mT for port, weight in derivative.transposes.items()})
@@ -100,10 +125,15 @@ class Passes:
                 tensors[port] = constant(self._zeros[port]).expand(*leading, -1)
             else:
                 tensors[port] = with_adjacent_features(cotangent)
-        outputs = self.launches[1]([tensors[p] for p in derivative.backward.inputs], steps, batch)
-        tensors.update(zip(derivative.backward.outputs, outputs, strict=True))
+        return tensors
 
+    def _gradients(self, tensors: dict[Port, Tensor]) -> list[Tensor | None]:
+        derivative = self._derivative
         gradients = {port: tensors[result] for port, result in derivative.gradients.items()}
+        for port, (weight, results) in derivative.afterwards.items():
+            rows = tensors[results].flatten(0, 1)
+            rows = product(rows, tensors[weight], self._signature.follows_cudnn)
+            gradients[port] = rows.unflatten(0, tensors[results].shape[:2])
         for port, (operands, results, blocks) in derivative.factors.items():
             left = _by_block(tensors[results], results, blocks)
             right = _by_block(tensors[operands], operands, blocks)

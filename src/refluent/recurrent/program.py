@@ -21,8 +21,9 @@ step program is another step program, so a schedule has no notion of gradients, 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
@@ -43,6 +44,11 @@ class Sequence:
     """A `(T, B, features)` tensor. One that is read may be boolean, and then reads as 0 or 1."""
 
     dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Relay(Sequence):
+    """A sequence that one of a program's `layers` writes, and later ones read."""
 
 
 @dataclass(frozen=True)
@@ -189,6 +195,9 @@ class StepProgram:
         reverse: Whether time runs from T - 1 down to 0.
         allow_tf32: Whether products with float32 weights may round their factors to TF32.
         approximate: Whether maps may use functions that are only as accurate as float16.
+        ways: With 2, a run takes two sets of tensors, and for the second time runs the other way.
+        layers: If it is a stack, the same work as several programs, each of which needs nothing of
+            those after it. They have one more tensor, a `Relay` of `relay_width` features.
     """
 
     tensors: tuple[TensorKind, ...]
@@ -198,6 +207,25 @@ class StepProgram:
     reverse: bool = False
     allow_tf32: bool = False
     approximate: bool = False
+    ways: int = 1
+    layers: tuple[StepProgram, ...] = ()
+    relay_width: int = 0
+
+    def with_settings(self, **settings: Any) -> StepProgram:
+        """A copy in which its layers have these attributes too."""
+        layers = tuple(layer.with_settings(**settings) for layer in self.layers)
+        return replace(self, layers=layers, **settings)
+
+    @property
+    def reads_relayed(self) -> bool:
+        return self._has_relay(x.source for x in self.body if isinstance(x, Read))
+
+    @property
+    def writes_relayed(self) -> bool:
+        return self._has_relay(x.target for x in self.body if isinstance(x, Write))
+
+    def _has_relay(self, segments: Iterable[Segment]) -> bool:
+        return any(isinstance(self.tensors[segment.tensor], Relay) for segment in segments)
 
     def __post_init__(self) -> None:
         defined = {state.value for state in self.states}

@@ -19,6 +19,8 @@ class Sequences:
         live: Where a row has not ended, or None if none does.
         shared: For each input that all rows share, its number and the shape of one of its steps.
             Its tensor in `inputs` is expanded to the batch.
+        folded: Whether each row is several, end to end. Then `reset_state` has a time axis, and a
+            run gives the states of all steps. Only a plan by rows can do that.
     """
 
     inputs: list[Tensor]
@@ -29,6 +31,7 @@ class Sequences:
     reset_state: Any = None
     reverse: bool = False
     shared: tuple[tuple[int, tuple[int, ...]], ...] = ()
+    folded: bool = False
 
     def as_given(self) -> list[Tensor]:
         """The inputs, with steps of the shapes that the cell must see."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,16 +12,26 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import PackedSequence
 
 from refluent.compiler.errors import ToolchainError
-from refluent.recurrent import choice, compiled, modes, nests
+from refluent.recurrent import choice, compiled, modes, nests, together
 from refluent.recurrent.arguments import Arguments
 from refluent.recurrent.cell import Cell, StockCell
 from refluent.recurrent.diagnosis import describe_shapes
-from refluent.recurrent.engine import CANNOT_FUSE, Engine, Explanation, Options, explain
+from refluent.recurrent.engine import (
+    CANNOT_FUSE,
+    Engine,
+    Explanation,
+    Options,
+    explain,
+    explain_plan,
+)
 from refluent.recurrent.errors import FusionError, RecurrenceError, Unfusable
+from refluent.recurrent.folding import fold_for
 from refluent.recurrent.schedules import vendor
 from refluent.recurrent.schedules.loop import run_loop
 from refluent.recurrent.schedules.vendor import Weights
 from refluent.recurrent.sequences import Sequences
+
+_Calls = list[tuple[Cell, Sequences]]
 
 
 @dataclass
@@ -43,56 +54,105 @@ class Stack:
     def run(self, weights: Any, *given: Any) -> tuple[Any, Any]:
         """From `all_weights` and the arguments of `forward`."""
         arguments, weights = self._arguments(weights, *given)
-        sequences = arguments.sequences
-        with modes.without_autocast(sequences.inputs[0].device):
-            ys, state = self._run(sequences, weights)
+        with modes.without_autocast(arguments.unmasked.inputs[0].device):
+            results = self._run_folded(arguments, weights)
+            ys, state = results or self._run(arguments.sequences(), weights)
         return arguments.given_outputs(ys), arguments.given_state(state, axis=1)
 
     def explain(self, weights: Any, *given: Any, **masks: Any) -> Explanation:
         arguments, weights = self._arguments(weights, *given, **masks)
-        sequences, options = arguments.sequences, self._options()
+        sequences, options = arguments.sequences(), self._options()
         if reason := self._why_vendor(sequences):
             return Explanation(True, "vendor", reason)
         with modes.without_autocast(sequences.inputs[0].device):
+            stacked = self._as_one_cell(sequences, weights)
+            if stacked and (planned := together.plan_wavefront(stacked, options)):
+                return explain_plan(planned[1], sequences.inputs[0].shape[1], options)
             found = explain(*self._directions(sequences, weights)[0], options)
         is_refused = found.reason.startswith(CANNOT_FUSE) and not options.insists
         if is_refused and not vendor.missing_feature(self, sequences) and vendor.can_run(sequences):
             return Explanation(True, "vendor", found.reason)
         return found
 
+    def _run_folded(self, arguments: Arguments, weights: Weights) -> tuple[Tensor, Any] | None:
+        given, lengths, options = arguments.unmasked, arguments.lengths_to_fold(), self._options()
+        if lengths is None or self.schedule in ("vendor", "loop", *choice.WHOLE_ONLY):
+            return None
+        if not (fold := fold_for(given.inputs[0], lengths, weights[0][1].numel())):
+            return None
+        try:
+            ys, state = self._layers(
+                lambda calls: together.run_folded(_jobs(calls), fold, options),
+                fold.folded(given),
+                weights,
+            )
+        except (Unfusable, ToolchainError):
+            return None
+        return fold.unfolded(ys), state
+
     def _run(self, sequences: Sequences, weights: Weights) -> tuple[Tensor, Any]:
         if self._why_vendor(sequences):
             return vendor.run(self, sequences, weights, self._in_the_loop)
+        options = self._options()
         if torch.compiler.is_compiling():
-            return self._layers(compiled.run, sequences, weights)
+            return self._layers(
+                lambda calls: [compiled.run(cell, own, options) for cell, own in calls],
+                sequences,
+                weights,
+            )
         try:
-            return self._layers(Engine().run, sequences, weights)
+            stacked = self._as_one_cell(sequences, weights)
+            if stacked and (results := together.run_wavefront(stacked, options)):
+                return results[0], self._joined(results[1])
+            return self._layers(self._fused, sequences, weights)
         except (Unfusable, ToolchainError) as error:  # As with no C compiler, or a broken one.
-            if isinstance(error, ToolchainError) and self._options().insists:
+            if isinstance(error, ToolchainError) and options.insists:
                 raise
             if vendor.missing_feature(self, sequences) or not vendor.can_run(sequences):
                 return self._in_the_loop(sequences, weights)
         return vendor.run(self, sequences, weights, self._in_the_loop)
 
+    def _fused(self, calls: _Calls) -> list[tuple[Any, Any]]:
+        jobs, options = _jobs(calls), self._options()
+        both = together.run_both_ways(jobs, options) if self.bidirectional else None
+        return both or [job.engine.run(job.cell, job.sequences, options) for job in jobs]
+
     def _in_the_loop(self, sequences: Sequences, weights: Weights) -> tuple[Tensor, Any]:
-        return self._layers(lambda cell, own, _: run_loop(cell, own), sequences, weights)
+        return self._layers(lambda calls: [run_loop(*call) for call in calls], sequences, weights)
 
     def _layers(self, run: Any, sequences: Sequences, weights: Weights) -> tuple[Tensor, Any]:
-        directions, options, states = 1 + self.bidirectional, self._options(), []
+        """`run` takes the calls of one layer's directions, and gives the results of each."""
+        directions, states = 1 + self.bidirectional, []
         calls = self._directions(sequences, weights)
         ys = sequences.inputs[0]
         for layer in range(self.num_layers):
-            xs, outputs = F.dropout(ys, self.dropout, self.training) if layer else ys, []
-            for cell, own in calls[layer * directions : (layer + 1) * directions]:
-                ys, state = run(cell, replace(own, inputs=[xs]), options)
-                outputs.append(ys)
-                states.append(state)
-            ys = torch.cat(outputs, -1) if self.bidirectional else outputs[0]
-        if self.mode == "LSTM":
-            return ys, (torch.stack([h for h, _ in states]), torch.stack([c for _, c in states]))
-        return ys, torch.stack(states)
+            xs = F.dropout(ys, self.dropout, self.training) if layer else ys
+            own = calls[layer * directions : (layer + 1) * directions]
+            results = run([(cell, replace(given, inputs=[xs])) for cell, given in own])
+            states += [state for _, state in results]
+            ys = torch.cat([y for y, _ in results], -1) if self.bidirectional else results[0][0]
+        return ys, self._joined(states)
 
-    def _directions(self, sequences: Sequences, weights: Weights) -> list[tuple[Cell, Sequences]]:
+    def _joined(self, states: Sequence[Any]) -> Any:
+        if self.mode == "LSTM":
+            return torch.stack([h for h, _ in states]), torch.stack([c for _, c in states])
+        return torch.stack([*states])
+
+    def _as_one_cell(self, sequences: Sequences, weights: Weights) -> together.Job | None:
+        """All layers, if they could be a wavefront."""
+        if self.num_layers == 1 or self.bidirectional or not sequences.inputs[0].is_cuda:
+            return None
+        flat, dropout = [x for own in weights for x in own], self.dropout * self.training
+        cell = Cell(StockCell(self.mode, flat, self.num_layers, dropout), returns_output=True)
+        state, reset_state = (
+            None if x is None else tuple(_by_layer(x, len(weights)))
+            for x in (sequences.state, sequences.reset_state)
+        )
+        return together.Job(
+            Engine(), cell, replace(sequences, state=state, reset_state=reset_state)
+        )
+
+    def _directions(self, sequences: Sequences, weights: Weights) -> _Calls:
         """Each direction of each layer, with the first layer's input."""
         starts = [_by_layer(x, len(weights)) for x in (sequences.state, sequences.reset_state)]
         return [
@@ -147,7 +207,7 @@ class Stack:
         arguments = Arguments(
             input, lengths, resets, batch_first=self.batch_first, unbatched=unbatched
         )
-        sequences, like = arguments.sequences, weights[0][0]
+        sequences, like = arguments.unmasked, weights[0][0]
         rows = () if unbatched else (sequences.inputs[0].shape[1],)
         sequences.state = arguments.batched_state(self._checked(hx, "hx", rows), axis=1)
         if sequences.resets is not None:
@@ -178,6 +238,10 @@ class Stack:
                 f"{name} must be {kind} {expected}, but has shape {describe_shapes(state)}."
             )
         return state
+
+
+def _jobs(calls: _Calls) -> list[together.Job]:
+    return [together.Job(Engine(), *call) for call in calls]
 
 
 def _by_layer(state: Any, count: int) -> list[Any]:

@@ -14,6 +14,7 @@ from refluent import _torch_private as private
 from refluent.recurrent import choice, modes, nests
 from refluent.recurrent.engine import Explanation
 from refluent.recurrent.errors import RecurrenceError
+from refluent.recurrent.folding import may_fold
 from refluent.recurrent.schedules import vendor
 from refluent.recurrent.stack import Stack
 from refluent.runtime import node
@@ -44,7 +45,8 @@ class StockLayer(nn.RNNBase):
     ) -> tuple[Any, Any]:
         """As `torch.nn`'s, with the masks of `Recurrence`. `reset_state` is shaped like `hx`."""
         is_eager = type(input) is Tensor and not torch.compiler.is_compiling()
-        if is_eager and reset_state is None and node.can_replay(input):
+        is_one_node = is_eager and reset_state is None and node.can_replay()
+        if is_one_node and (lengths is None or resets is not None or not self._may_fold(input)):
             return self._as_one_node(input, hx, lengths, resets)
         if isinstance(input, fx.Proxy):
             return self._call_in_fx_graph(input, hx, lengths, resets, reset_state)
@@ -57,6 +59,13 @@ class StockLayer(nn.RNNBase):
     def explain(self, input: Tensor | PackedSequence, hx: Any = None, **masks: Any) -> Explanation:
         """How the first layer of that call would run: `.fused`, `.schedule` and `.reason`."""
         return Stack(*self._settings(input)).explain(self.all_weights, input, hx, **masks)
+
+    def _may_fold(self, input: Tensor) -> bool:
+        """Whether the call's shapes may come to depend on the values of its lengths."""
+        if input.ndim != 3:
+            return False
+        steps, batch = input.shape[:2][:: -1 if self.batch_first else 1]
+        return may_fold(steps, batch, private.recurrent_weights(self)[1].numel(), input.device)
 
     def _as_one_node(self, input: Tensor, hx: Any, lengths: Any, resets: Any) -> tuple[Any, Any]:
         """Every microsecond here counts in a short call, so it takes nests apart by hand."""

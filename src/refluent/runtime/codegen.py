@@ -48,7 +48,7 @@ def generate(record: Record, example: Sequence[Any] | None) -> Attempt:
 
 def launches_in(record: Record) -> int:
     """About how many kernels the generated function starts."""
-    return sum(bool(step.used() or step.made()) for step in _without_joining(record)[0])
+    return sum(bool(step.used() or step.made()) for step in without_joining(record)[0])
 
 
 class _Writer:
@@ -60,7 +60,7 @@ class _Writer:
         self.inputs = {x: name for x, name in pairs if isinstance(x, Buffer)}
         self.tensors = dict(self.inputs)
         self.views: dict[View, str] = {}
-        self.steps, self.homes = _without_joining(record)
+        self.steps, self.homes = without_joining(record)
         self.holders: dict[Buffer, list[str]] = defaultdict(list)
 
     def function(self, example: Sequence[Any] | None) -> Attempt:
@@ -161,7 +161,7 @@ class _Writer:
         return self.homes[buffer].buffer if buffer in self.homes else buffer
 
 
-def _without_joining(record: Record) -> tuple[list[Step], dict[Buffer, View]]:
+def without_joining(record: Record) -> tuple[list[Step], dict[Buffer, View]]:
     """Drops each `stack` or `cat` whose parts can be made in their places within its result.
 
     Gives the other steps, and the place of each such part.

@@ -20,12 +20,15 @@ from refluent import _torch_private as private
 from refluent.backends import device_for
 from refluent.compiler.sizes import extent
 from refluent.runtime.codegen import generate, launches_in
+from refluent.runtime.overlap import generate_overlapped
 from refluent.runtime.record import Address, Buffer, Record, Step, View, buffers_in, leaves
 from refluent.runtime.script import Attempt
 
 _FEWEST_LAUNCHES = 5  # With its copies, a graph takes three.
 _FIRST_PATIENCE, _MOST_VARIANTS = 8, 8
 _MOST_BYTES, _MOST_BYTES_IN_ALL = 32 << 20, 256 << 20
+# Overlapping holds memory for longer, and larger products fill a GPU by themselves.
+_MOST_OVERLAPPED_BYTES = 256 << 20
 # Threads that are known to leave the GPU alone, by their classes' packages and by their names.
 _IDLE_PACKAGES = ("tqdm", "ipykernel", "IPython")
 COMPILER_THREADS = "refluent-compiler"
@@ -35,15 +38,30 @@ _graphs: weakref.WeakSet[_Graph] = weakref.WeakSet()
 
 
 def generate_with_graphs(record: Record, example: Sequence[Any]) -> Attempt:
-    """As `generate`. If the record suits a graph and is used often, it gets one."""
+    """As `generate`. If the record suits a graph and is used often, it gets one.
+
+    While the caller captures a graph, its steps overlap, or it declines if it cannot be captured.
+    """
     plain = generate(record, example)
     made = {x for step in record.steps for x in step.made() + step.used()}
     size = sum(_flat(x).shape[0] * x.dtype.itemsize for x in made if x not in record.inputs)
     devices = {x.device for x in (*made, *record.inputs) if isinstance(x, Buffer)}
-    suits = len(devices) == 1 and next(iter(devices)).type == "cuda" and size <= _MOST_BYTES
-    if suits and launches_in(record) >= _FEWEST_LAUNCHES and all(map(_can_capture, record.steps)):
-        return _Graphed(record, plain, size, *devices).attempt
-    return plain
+    if not (gpus := [device for device in devices if device.type == "cuda"]):
+        return plain
+    can_capture = len(devices) == 1 and all(map(_can_capture, record.steps))
+    usual = plain
+    if can_capture and size <= _MOST_BYTES and launches_in(record) >= _FEWEST_LAUNCHES:
+        usual = _Graphed(record, plain, size, gpus[0]).attempt
+    suits = generate(Record(record.inputs, record.guards, [], can_capture or None), example)
+    overlapped = functools.cache(lambda: generate_overlapped(record, gpus[0]))
+    is_capturing = torch.cuda.is_current_stream_capturing
+
+    def attempt(given: Sequence[Any]) -> Any:
+        if not is_capturing():
+            return usual(given)
+        return suits(given) and (overlapped() if size <= _MOST_OVERLAPPED_BYTES else plain)(given)
+
+    return attempt
 
 
 def _can_capture(step: Step) -> bool:

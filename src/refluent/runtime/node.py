@@ -7,7 +7,6 @@ on them, and is recorded in its turn.
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -17,8 +16,9 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from refluent import _torch_private as private
+from refluent.compiler.errors import ResidencyError
 from refluent.runtime.graphs import generate_with_graphs
-from refluent.runtime.recorder import Recorder, can_record
+from refluent.runtime.recorder import Recorder, assume, can_record
 from refluent.runtime.replay import Replayed, finished
 from refluent.runtime.script import Attempt
 from refluent.runtime.template import Gradients, Template, gradients_from
@@ -49,7 +49,7 @@ def replay(key: Hashable, tensors: Sequence[Tensor]) -> Results | None:
     """What `record` would give, if it has a record that serves. `can_replay` must hold."""
     if family := _families.get(key):
         for recorded in family.by_shape.get(tensors[0].shape, ()):
-            if recorded and (results := recorded.attempt(tensors)):
+            if recorded and (results := recorded.replay(tensors)):
                 if recorded.is_unused:
                     recorded.is_unused, family.unused = False, family.unused - 1
                 return recorded.attach(results, tensors)
@@ -58,6 +58,8 @@ def replay(key: Hashable, tensors: Sequence[Tensor]) -> Results | None:
 
 def record(key: Hashable, function: Function, tensors: Sequence[Tensor]) -> Results:
     """`function(tensors)`, as one node if it can be recorded. Equal keys mean equal functions."""
+    if _is_capturing(tensors[0]):  # The template would be bound to the capture's stream.
+        return function(tensors)
     with _lock:
         family = _families.setdefault(key, _Family())
         is_new = tensors[0].shape not in family.by_shape
@@ -81,12 +83,14 @@ def _drop_oldest(table: dict[Any, Any], most: int) -> None:
         del table[next(iter(table))]
 
 
-def can_replay(tensor: Tensor) -> bool:
+def _is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def can_replay() -> bool:
     """Whether nothing is at work that must see each operation, or that a record would mislead."""
     if private.in_special_mode() or private.saving_through_hooks():
         return False
-    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
-        return False  # A graph costs the host nothing, and its stream is not the template's.
     return not private.function_modes_active()
 
 
@@ -105,6 +109,7 @@ class _Recorded:
             recorder, [torch.is_grad_enabled() and x.requires_grad for x in tensors]
         )
         with saved_tensors_hooks(template.pack, template.unpack), recorder.active():
+            assume(torch.is_grad_enabled)
             outputs, self.constant = self.function(template.inputs)
             results = template.close(_separate(recorder, outputs))
         if (made := finished(recorder, results)) is None:
@@ -115,10 +120,21 @@ class _Recorded:
         self.is_differentiable = any(template.outputs)
         self.constants = [k for k, edge in enumerate(template.outputs) if edge is None]
         self.backward = Replayed(template.gradients, generate=generate_with_graphs, patience=1)
-        if recorder.is_random and self.is_differentiable:
-            self.attempt = functools.partial(self._noting_random_state, self.attempt)
-            return *results, state
-        return results
+        self.notes_random_state = recorder.is_random and self.is_differentiable
+        return (*results, state) if self.notes_random_state else results
+
+    def replay(self, tensors: Sequence[Tensor]) -> tuple[Any, ...] | None:
+        """None if the record does not serve. In a capture, the backward pass needs one too."""
+        is_ready = self.backward.has_record and not self.notes_random_state
+        if self.is_differentiable and not is_ready and _is_capturing(tensors[0]):
+            return None
+        state = self._random_state() if self.notes_random_state else None
+        try:
+            results = self.attempt(tensors)
+        except ResidencyError:  # The stream has only a part of the GPU, so choose afresh.
+            self.attempt = lambda _: None
+            return None
+        return (*results, state) if results and state else results
 
     def attach(self, results: tuple[Any, ...], tensors: Sequence[Tensor]) -> Results:
         outputs = _apply((self, *results), *tensors) if self.is_differentiable else results[0]
@@ -131,10 +147,6 @@ class _Recorded:
         torch.set_rng_state(state[0])
         for gpu, own in zip(self.gpus, state[1:], strict=True):
             torch.cuda.set_rng_state(own, gpu)
-
-    def _noting_random_state(self, attempt: Attempt, tensors: Sequence[Tensor]) -> Any:
-        state, results = self._random_state(), attempt(tensors)
-        return results and (*results, state)
 
     def differentiable_gradients(
         self, tensors: Sequence[Tensor], cotangents: Gradients, state: list[Tensor] | None = None
@@ -184,7 +196,17 @@ class _Node(torch.autograd.Function):
         backward, given = recorded.backward, saved + cotangents
         if private.in_special_mode():
             return None, *backward.function(given)
-        return None, *(backward.recent(given) or backward(given))
+        try:
+            if gradients := backward.recent(given) or backward.replay(given):
+                return None, *gradients
+        except ResidencyError:
+            backward.forget()
+        if not _is_capturing(saved[0]) or recorded.notes_random_state:
+            return None, *backward(given)
+        with torch.enable_grad():
+            inputs = saved[: len(ctx.needs_input_grad) - 1]
+            gradients = recorded.differentiable_gradients(inputs, cotangents)
+        return None, *(x if x is None else x.detach() for x in gradients)
 
 
 _apply = private.plain_apply(_Node)

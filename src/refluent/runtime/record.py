@@ -75,7 +75,7 @@ class Step:
     """`results = function(*args, **kwargs)`. Arguments may nest in lists and tuples.
 
     `function` is an ATen operation, which writes only to the buffers in `writes`, or else is
-    anything, and may write to all that it is given.
+    anything. If that `is_opaque`, it may write to all that it is given.
     """
 
     function: Callable[..., Any]
@@ -83,6 +83,7 @@ class Step:
     kwargs: dict[str, Any] = field(default_factory=dict)
     results: Buffer | list[Buffer | None] | None = None
     writes: tuple[Buffer, ...] = ()
+    is_opaque: bool = False
 
     def made(self) -> list[Buffer]:
         return [x for x in leaves(self.results) if x is not None]

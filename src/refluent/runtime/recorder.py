@@ -161,13 +161,16 @@ def is_recording() -> bool:
     return _current.recorder is not None
 
 
-def call(function: Callable[..., object], *args: Any) -> None:
-    """`function(*args)`, which a replay repeats without looking inside."""
+def call(function: Callable[..., object], *args: Any, writes: Tensor | None = None) -> None:
+    """`function(*args)`, which a replay repeats without looking inside.
+
+    It may write to all that it is given, unless it says which one tensor it `writes`.
+    """
     if (recorder := _current.recorder) is None:
         function(*args)
         return
-    step = Step(function, recorder.described(args))
-    step.writes = tuple(step.used())
+    step = Step(function, recorder.described(args), is_opaque=writes is None)
+    step.writes = tuple(step.used() if writes is None else buffers_in(recorder.described(writes)))
     recorder.add(step)
     with paused():
         function(*_values(args))

@@ -42,11 +42,24 @@ class Replayed:
         self._attempts: list[Attempt] = []
         self._misses, self._patience = 0, patience
 
-    def __call__(self, given: Sequence[Any]) -> tuple[Any, ...]:
+    @property
+    def has_record(self) -> bool:
+        return bool(self._attempts)
+
+    def replay(self, given: Sequence[Any]) -> Any:
+        """None if no record serves."""
         for attempt in self._attempts:
             if results := attempt(given):
                 self.recent = attempt
                 return results
+        return None
+
+    def forget(self) -> None:
+        self.recent, self._attempts = lambda _: None, []
+
+    def __call__(self, given: Sequence[Any]) -> tuple[Any, ...]:
+        if results := self.replay(given):
+            return results
         self._misses += 1
         is_plain = all(can_record(x) for x in given if isinstance(x, Tensor))
         if self._misses < self._patience or not is_plain:

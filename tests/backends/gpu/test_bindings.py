@@ -74,6 +74,10 @@ def test_cuda_driver():
         "major": "COMPUTE_CAPABILITY_MAJOR",
         "minor": "COMPUTE_CAPABILITY_MINOR",
         "shared_bytes": "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN",
+        "kilohertz": "CLOCK_RATE",
+        "memory_kilohertz": "MEMORY_CLOCK_RATE",
+        "memory_bus_bits": "GLOBAL_MEMORY_BUS_WIDTH",
+        "cache_bytes": "L2_CACHE_SIZE",
     } | {f"{x}_{a}": f"MAX_{x}_DIM_{a}".upper() for x in ("block", "grid") for a in "xyz"}
     constants = {
         **{f"CU_DEVICE_ATTRIBUTE_{attributes[k]}": n for k, n in cuda.DEVICE_ATTRIBUTES.items()},
@@ -82,6 +86,9 @@ def test_cuda_driver():
         "CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED": cuda.FUNCTION_ALLOW_LARGE_CLUSTERS,
         "CU_LAUNCH_ATTRIBUTE_COOPERATIVE": cuda.LAUNCH_COOPERATIVE,
         "CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION": cuda.LAUNCH_CLUSTER,
+        "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION": cuda.LAUNCH_OVERLAPPING,
+        "CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE": cuda.TOO_MANY_RESIDENT[0],
+        "CUDA_ERROR_INVALID_CLUSTER_SIZE": cuda.TOO_MANY_RESIDENT[1],
         "CU_MEMHOSTALLOC_DEVICEMAP": cuda.CudaDriver.host_memory,
         "CU_STREAM_NON_BLOCKING": shared.STREAM_NON_BLOCKING,
         "CU_STREAM_CAPTURE_MODE_RELAXED": shared.CAPTURE_RELAXED,

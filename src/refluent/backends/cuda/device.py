@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from ctypes import byref, c_int, c_void_p
-from struct import calcsize
 from typing import Any
 
 from refluent.backends.base import Compiled, Dim3, Launch
@@ -14,13 +13,16 @@ from refluent.backends.cuda.driver import (
     FUNCTION_DYNAMIC_SHARED_BYTES,
     LAUNCH_CLUSTER,
     LAUNCH_COOPERATIVE,
+    LAUNCH_OVERLAPPING,
+    TOO_MANY_RESIDENT,
     CudaDriver,
     LaunchAttribute,
     LaunchConfig,
 )
 from refluent.backends.cuda.target import CudaTarget
 from refluent.backends.gpu import GpuDevice
-from refluent.backends.gpu.launch import make_launch
+from refluent.backends.gpu.launch import make_launch, offsets_of
+from refluent.compiler.errors import ResidencyError
 
 _FIRST_WITH_CLUSTERS = (9, 0)
 _SHARED_BYTES_BY_DEFAULT = 48 * 1024
@@ -66,9 +68,14 @@ class SourceKernel:
         if device.has_clusters:
             device.set_function_attribute(self._function, FUNCTION_ALLOW_LARGE_CLUSTERS, 1)
 
-    def launcher(self, *, cluster: int | None = None, cooperative: bool = False) -> Launch:
-        """Launches with `cluster` blocks to a cluster along x, or with all blocks resident."""
-        attributes = _attributes(cluster, cooperative)
+    def launcher(
+        self, *, cluster: int | None = None, cooperative: bool = False, overlapping: bool = False
+    ) -> Launch:
+        """Launches with `cluster` blocks to a cluster along x, or with all blocks resident.
+
+        An `overlapping` launch may start before the one before it has ended, if that one allows.
+        """
+        attributes = _attributes(cluster, cooperative, overlapping)
         enqueue = self._device.driver.functions["launch_configured"]
         offsets = offsets_of(self._formats)
 
@@ -82,7 +89,12 @@ class SourceKernel:
 
         def send(function: c_void_p, *arguments: Any) -> int:
             config, addresses = described(arguments[:7], arguments[7].value, arguments[9][1])
-            return enqueue(config, function, addresses, None)
+            if (status := enqueue(config, function, addresses, None)) in TOO_MANY_RESIDENT:
+                raise ResidencyError(
+                    "The blocks of a launch must be resident together, and do not fit the part of "
+                    "the GPU that this process or stream may use."
+                )
+            return status
 
         layout, function = "".join(self._formats), self._function
         return make_launch(
@@ -106,16 +118,10 @@ class SourceKernel:
             return 0 if query(count, self._function, byref(config)) else count.value
 
 
-def offsets_of(parameters: Sequence[str]) -> list[int]:
-    """Where each parameter starts. A structure must begin with its widest field."""
-    return [
-        calcsize("".join(parameters[:n]) + fields[0]) - calcsize(fields[0])
-        for n, fields in enumerate(parameters)
-    ]
-
-
-def _attributes(cluster: int | None, cooperative: bool) -> Any:
+def _attributes(cluster: int | None, cooperative: bool, overlapping: bool = False) -> Any:
     attributes = [LaunchAttribute(LAUNCH_CLUSTER, 0, (cluster, 1, 1))] if cluster else []
     if cooperative:
         attributes.append(LaunchAttribute(LAUNCH_COOPERATIVE, 0, (1,)))
+    if overlapping:
+        attributes.append(LaunchAttribute(LAUNCH_OVERLAPPING, 0, (1,)))
     return (LaunchAttribute * len(attributes))(*attributes)

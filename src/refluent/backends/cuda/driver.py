@@ -48,13 +48,18 @@ DEVICE_ATTRIBUTES = {
     "grid_x": 5,
     "grid_y": 6,
     "grid_z": 7,
+    "kilohertz": 13,
     "processors": 16,
+    "memory_kilohertz": 36,
+    "memory_bus_bits": 37,
+    "cache_bytes": 38,
     "major": 75,
     "minor": 76,
     "shared_bytes": 97,
 }
 FUNCTION_DYNAMIC_SHARED_BYTES, FUNCTION_ALLOW_LARGE_CLUSTERS = 8, 14
-LAUNCH_COOPERATIVE, LAUNCH_CLUSTER = 2, 4
+LAUNCH_COOPERATIVE, LAUNCH_CLUSTER, LAUNCH_OVERLAPPING = 2, 4, 6
+TOO_MANY_RESIDENT = (720, 912)  # The statuses for a cooperative grid, and a cluster.
 
 
 class LaunchAttribute(ctypes.Structure):

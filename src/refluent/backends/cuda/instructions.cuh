@@ -1,4 +1,5 @@
-// NVIDIA instructions that C++ cannot spell, for kernels written as source. They need Ampere.
+// NVIDIA instructions that C++ cannot spell, for kernels written as source. Those for tensor cores
+// and asynchronous copies need Ampere, and the others Volta.
 
 template <int Count> struct alignas(4 * Count) Words {
   u32 at[Count];
@@ -14,7 +15,7 @@ template <> RF_INLINE tf32 rf_narrow<tf32, float>(float x) {
 }
 
 RF_INLINE char* shared_memory() {
-  extern __shared__ __attribute__((aligned(128))) char all_shared_memory[];
+  extern __shared__ __attribute__((aligned(1024))) char all_shared_memory[];
   return all_shared_memory;
 }
 
@@ -47,6 +48,37 @@ template <class T> RF_INLINE u32 load_early(const T* source, bool wanted) {
   if constexpr (sizeof(T) == 4) RF_LOAD("u32");
   return bits;
 }
+
+// A store that the compiler does not turn into a branch.
+template <class T> RF_INLINE void store_if(bool wanted, T* target, T x) {
+#define RF_STORE_IF(type, kind)                                                                 \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global." type " [%0], %1; }" ::"l"( \
+                   target),                                                                     \
+               kind(rf_bitcast<Bits<T>>(x)), "r"(u32(wanted)))
+  if constexpr (sizeof(T) == 2) RF_STORE_IF("u16", "h");
+  if constexpr (sizeof(T) == 4) RF_STORE_IF("u32", "r");
+}
+
+// For a word that another running kernel writes or reads.
+RF_INLINE u32 load_relaxed(const u32* source, bool wanted) {
+  u32 bits;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %2, 0; mov.u32 %0, 0; @p ld.relaxed.gpu.global.u32 %0, [%1]; }"
+      : "=r"(bits)
+      : "l"(source), "r"(u32(wanted)));
+  return bits;
+}
+
+RF_INLINE void store_relaxed_if(bool wanted, u32* target, u32 bits) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.relaxed.gpu.global.u32 [%0], %1; }" ::"l"(
+                   target),
+               "r"(bits), "r"(u32(wanted)));
+}
+
+// With Hopper, a launch that is marked as overlapping starts once all blocks of the one before have
+// allowed it. It must then wait for that one to end, if the launches after it rely on that.
+RF_INLINE void let_next_launch_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+RF_INLINE void wait_for_launch_before() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 RF_INLINE void prefetch(const void* source, bool wanted) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(source),
@@ -101,7 +133,7 @@ RF_MULTIPLY_ADD(bf16, "m16n8k16")
 RF_MULTIPLY_ADD(tf32, "m16n8k8")
 
 // Clusters. A barrier in shared memory goes through phases, each of which ends once `expect_bytes`
-// has been called and that many bytes have been stored.
+// has been called as often as it expects, and that many bytes have been stored.
 
 #if __CUDA_ARCH__ >= 900
 
@@ -112,9 +144,10 @@ RF_INLINE void synchronize_cluster() {
                    : "memory");
 }
 
-RF_INLINE void create_barrier(u64* barrier) {
-  asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(
-                   shared_address(barrier))
+RF_INLINE void create_barrier(u64* barrier, u32 expectations = 1) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1; fence.mbarrier_init.release.cluster;" ::"r"(
+                   shared_address(barrier)),
+               "r"(expectations)
                : "memory");
 }
 
@@ -171,6 +204,52 @@ RF_INLINE void store_in_block(u32 distance, void* target, Words<Count> words, u6
     asm volatile(RF_STORE ".v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(to), "r"(counter),
                  "r"(words.at[0]), "r"(words.at[1]), "r"(words.at[2]), "r"(words.at[3])
                  : "memory");
+}
+
+// Bulk copies from global to shared memory, which one thread starts.
+
+// These have later ones see what this thread has seen, in global memory or of new barriers.
+RF_INLINE void show_global_to_bulk_copies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+RF_INLINE void show_shared_to_bulk_copies() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+RF_INLINE void start_bulk_copy(void* target, const void* source, u32 bytes, u64* barrier) {
+  expect_bytes(barrier, bytes);
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(target)),
+      "l"(source), "r"(bytes), "r"(shared_address(barrier))
+      : "memory");
+}
+
+RF_INLINE void wait_for_bulk_copy(u64* barrier, u32 parity) {
+  u32 ended;
+  RF_WAIT("");
+}
+
+// Warpgroup products, which only sm_90a has. They run while the threads go on.
+
+// The descriptor of a factor whose rows of 128 bytes are swizzled in eights. It starts so many
+// `pieces` of 16 bytes into shared memory.
+RF_INLINE u64 swizzled_factor(u32 pieces) {
+  u64 descriptor;
+  asm volatile("mov.b64 %0, {%1, 0x40000040};" : "=l"(descriptor) : "r"(pieces));
+  return descriptor;
+}
+
+RF_INLINE void begin_warpgroup_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+RF_INLINE void commit_warpgroup_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+template <int Pending> RF_INLINE void wait_for_warpgroup_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+// Stops the compiler from moving other uses of these sums past this point.
+template <int Count> RF_INLINE void keep_in_registers(float (&sums)[Count]) {
+#pragma unroll
+  for (int n = 0; n < Count; ++n) asm volatile("" : "+f"(sums[n])::"memory");
 }
 
 #endif

@@ -6,7 +6,6 @@ import functools
 import math
 from collections.abc import Callable
 from ctypes import c_int, c_void_p
-from struct import calcsize
 from typing import Any
 
 from refluent.backends.base import Compiled, Device, Dim3, Launch, Limits
@@ -14,11 +13,11 @@ from refluent.backends.gpu.context import GpuContext
 from refluent.backends.gpu.driver import FUNCTION_ATTRIBUTES, Driver
 from refluent.backends.gpu.faults import FAULTS_LAYOUT, FaultLog
 from refluent.backends.gpu.lanes import map_to_hardware
-from refluent.backends.gpu.launch import layout_of, make_launch
+from refluent.backends.gpu.launch import layout_of, make_launch, offsets_of
 from refluent.backends.gpu.modules import Modules
 from refluent.backends.gpu.target import GpuTarget, symbol_of
 from refluent.compiler.c_printer import checks
-from refluent.compiler.errors import LaunchError
+from refluent.compiler.errors import ResidencyError
 from refluent.compiler.ir import Function
 from refluent.compiler.passes.grid_barriers import ARRIVALS
 
@@ -67,9 +66,8 @@ class GpuDevice(GpuContext, Device):
 
     def _cooperatively(self, kernel: Function) -> Callable[..., int]:
         """Stands for the driver's launch, for a kernel whose blocks must all be resident."""
-        layout, leading = layout_of(kernel), len(FAULTS_LAYOUT) if checks(kernel) else 0
-        starts = [0] * bool(leading) + [*range(leading, len(layout))]
-        offsets = [calcsize(layout[: k + 1]) - calcsize(layout[k]) for k in starts]
+        leading = [FAULTS_LAYOUT] if checks(kernel) else []
+        offsets = offsets_of([*leading, *layout_of(kernel).removeprefix("".join(leading))])
 
         def send(function: c_void_p, *arguments: Any) -> int:
             blocks, threads, shared = (
@@ -79,7 +77,7 @@ class GpuDevice(GpuContext, Device):
             )
             each = self.driver.get("resident_blocks", c_int, function, threads, shared)
             if blocks > (most := each * self.limits.processors):
-                raise LaunchError(
+                raise ResidencyError(
                     f"Kernel {kernel.name} syncs its grid, so all {blocks:,} blocks must be "
                     f"resident at once, and this GPU holds at most {most:,} of them.",
                     remedy="Launch fewer blocks, and give each thread several elements. A "

@@ -30,6 +30,14 @@ def layout_of(kernel: Function) -> str:
     return (FAULTS_LAYOUT if checks(kernel) else "") + "".join(codes)
 
 
+def offsets_of(parameters: Sequence[str]) -> list[int]:
+    """Where each parameter starts. The format of a structure must begin with its widest field."""
+    return [
+        struct.calcsize("".join(parameters[:n]) + fields[0]) - struct.calcsize(fields[0])
+        for n, fields in enumerate(parameters)
+    ]
+
+
 class _Scratch(threading.local):
     """One thread's buffer of arguments, and what it takes to fill it and pass it on."""
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from refluent.compiler.builder import Builder
 from refluent.compiler.dtypes import BOOL
@@ -13,8 +14,9 @@ from refluent.compiler.ir import Const, Function, Op, Value
 from refluent.compiler.passes.contract import contract
 from refluent.recurrent import program
 from refluent.recurrent.planning.graph import Varies
+from refluent.recurrent.planning.layers import find_layers
 from refluent.recurrent.planning.vectors import EXCHANGES, Port, VectorStep, is_identity, width_of
-from refluent.recurrent.program import Segment, StepProgram, Vector
+from refluent.recurrent.program import Relay, Segment, StepProgram, Vector
 
 _READ_KINDS: dict[Varies, Any] = {
     Varies.NEVER: program.PerFeature,
@@ -23,35 +25,63 @@ _READ_KINDS: dict[Varies, Any] = {
 }
 
 
-def assemble(step: VectorStep, approximate: bool) -> StepProgram:
-    """The program's tensors are the step's inputs, and then its outputs."""
-    return _Assembly(step).program(approximate)
+def assemble(step: VectorStep, in_layers: bool = False) -> StepProgram:
+    """The program's tensors are the step's inputs, and then its outputs.
+
+    With `in_layers`, a step that is a stack also gets a program for each layer.
+    """
+    whole, ops = _Assembly(step).program(), step.live_ops()
+    layers = find_layers(ops, step.carried) if in_layers else {}
+    if (count := max(layers.values(), default=1)) == 1:
+        return whole
+    homes: dict[Value, int] = {x: layers[op] for op in ops for x in op.results}
+    homes |= {x: layers[x] for x in step.carried}
+    uses = [(x, layers[op]) for op in ops for x in op.operands]
+    uses += [(following, layers[x]) for x, following in step.carried.items()]
+    relayed = [*dict.fromkeys(x for x, layer in uses if homes.get(x, layer) < layer)]
+    relay = Port("write", step.builder.dtype, relayed)  # type: ignore[arg-type]
+    parts = [_Assembly(step, _Layer(n + 1, homes, relay)).program() for n in range(count)]
+    return replace(whole, layers=tuple(parts), relay_width=relay.width)
+
+
+class _Layer(NamedTuple):
+    """Its `number`, the layer that defines each vector, and the port of those that others use."""
+
+    number: int
+    homes: dict[Value, int]
+    relay: Port
 
 
 class _Assembly:
-    def __init__(self, step: VectorStep) -> None:
-        self.step = step
-        self.ports = step.inputs + step.outputs
+    def __init__(self, step: VectorStep, layer: _Layer | None = None) -> None:
+        def is_own(value: Value) -> bool:
+            return layer is None or layer.homes.get(value, 1) == layer.number
+
+        self.step, relays = step, [layer.relay] if layer else []
+        self.ports = step.inputs + step.outputs + relays
+        self.kinds = (*map(_kind, step.inputs + step.outputs), *(Relay(x.dtype) for x in relays))
+        self.carried = {x: following for x, following in step.carried.items() if is_own(x)}
         self.vectors: dict[Value, Vector] = {}
         self.body: list[program.Operation] = []
         self._ids = itertools.count()
         self._aliases: dict[Value, Value] = {}
         self.ops: list[Op] = []
-        for op in step.live_ops():
+        for op in (op for op in step.live_ops() if is_own(op.results[0])):
             if is_identity(op):
                 self._aliases[op.result] = self._resolve(op.operands[0])
             else:
                 self.ops.append(op)
         # A backward step reads the ports that its forward step wrote.
-        self._sources = dict(reversed(self._segments(step.inputs, "read", "write")))
+        self._sources = dict(reversed(self._segments(step.inputs + relays, "read", "write")))
         self._targets = defaultdict(list)
-        for value, segment in self._segments(step.outputs, "write"):
-            self._targets[self._resolve(value)].append(segment)
+        for value, segment in self._segments(step.outputs + relays, "write"):
+            if is_own(value):
+                self._targets[self._resolve(value)].append(segment)
 
-    def program(self, approximate: bool) -> StepProgram:
+    def program(self) -> StepProgram:
         step = self.step
-        self._define(step.carried)
-        ends = [self._resolve(end) for end in step.ends()]
+        ends = [*self._targets, *map(self._resolve, self.carried.values())]
+        self._define(self.carried)
         groups = self._groups()
         users = defaultdict(set)
         for index, group in enumerate(groups):
@@ -71,12 +101,10 @@ class _Assembly:
         final = dict(self._segments(step.outputs, "final"))
         states = [
             program.State(self.vectors[x], self._vector(following), initial.get(x), final.get(x))
-            for x, following in step.carried.items()
+            for x, following in self.carried.items()
         ]
-        kinds = tuple(map(_kind, self.ports))
-        dtype = step.builder.dtype
-        body = tuple(self.body)
-        return StepProgram(kinds, tuple(states), body, dtype, step.reverse, approximate=approximate)
+        body, dtype = tuple(self.body), step.builder.dtype
+        return StepProgram(self.kinds, tuple(states), body, dtype, step.reverse)
 
     def _groups(self) -> list[list[Op]]:
         """Exchanges come as early as they can, and elementwise work joins the map that needs it."""

@@ -46,7 +46,12 @@ _FUNCTIONS: dict[str, Any] = {
 
 
 def interpret(
-    step: VectorStep, inputs: Sequence[Tensor], steps: int, batch: int, device: torch.device
+    step: VectorStep,
+    inputs: Sequence[Tensor],
+    steps: int,
+    batch: int,
+    device: torch.device,
+    reverse: bool,
 ) -> list[Tensor]:
     """The tensors of the step's outputs, from those of its inputs."""
     dtype, given = step.builder.dtype, dict(zip(step.inputs, inputs, strict=True))
@@ -61,7 +66,7 @@ def interpret(
             function, takes, Counts(len(start), len(written), 0), is_derived=True
         )
     tensors = [*start.values(), *(given[x] for x in (*sequences, *shared))]
-    results = scan(ScanCall(_as_scans[step], steps, step.reverse), tensors)
+    results = scan(ScanCall(_as_scans[step], steps, reverse), tensors)
     known: dict[Any, Tensor] = dict(zip([*start, *written], results, strict=True))
     return [known[x] if x in known else _joined(x, known) for x in step.outputs]
 

@@ -45,6 +45,7 @@ class Signature(NamedTuple):
     """What a plan depends on besides the cell. Neither T nor B is part of it.
 
     `follows_cudnn` marks a float32 stock layer on a GPU, which uses TF32 where cuDNN would.
+    `folded` is as in `Sequences`.
     """
 
     inputs: Forms
@@ -55,6 +56,11 @@ class Signature(NamedTuple):
     reverse: bool
     device: torch.device
     follows_cudnn: bool
+    folded: bool
+
+    @property
+    def is_for_cpu(self) -> bool:
+        return self.device.type == "cpu"
 
 
 class Traces(NamedTuple):
@@ -108,6 +114,8 @@ class Plan:
         kept: The sequences among the step's inputs that are roots or noise as they stand.
         keeps_rows_apart: Whether no row of the batch can affect another, even outside the loop.
         masks: The step's vectors that say which rows have ended or restart.
+        weights: How many its products have, unless `inlined`.
+        inlined_reads: On a GPU, the port of the operand for the weight of each product moved.
         inlinable_bytes: The size of the step's weights when `inlined`, or 0 if nothing would move.
         starts_from_parameters: Whether `state=None` stands for something other than zeros.
     """
@@ -121,10 +129,12 @@ class Plan:
         self.keeps_rows_apart = all(x.rowwise for x in graph.nodes if isinstance(x, Replay))
         placement = place(graph, [following for following, _ in graph.states.values()], graph.ends)
         loop = Vectorisation(graph, placement, graph.states, signature.reverse)
-        products = input_products(graph, loop)
-        self.inlinable_bytes = _weight_bytes(placement.inside, products.values()) if products else 0
-        for port, product in products.items() if inlined else ():
-            inline(loop, port, product)
+        products = input_products(graph, loop, signature.is_for_cpu)
+        self.weights = sum(map(_weights, _products_in(placement.inside)))
+        with_inlined = _products_in([*placement.inside, *products.values()]) if products else []
+        self.inlinable_bytes = sum(_weights(x) * x.dtype.itemsize for x in with_inlined)
+        moved = dict(inline(loop, *pair) for pair in products.items() if inlined)
+        self.inlined_reads = {} if signature.is_for_cpu else moved
         self.step = loop.step
         self.has_products = any(port.role == "weight" for port in loop.step.inputs)
         self.masks = {
@@ -134,7 +144,7 @@ class Plan:
             and any(np.array_equal(held, x) for x in graph.masks.values())
         }
         learnt = any(initial is not None for _, initial in graph.states.values())
-        self.starts_from_parameters = signature.state is None and learnt
+        self.starts_from_parameters = signature.state is None and learnt and not signature.folded
 
         outside = Outside(graph, signature.device, signature.follows_cudnn)
         self.feeds = [
@@ -157,20 +167,21 @@ class Plan:
         self.roots, self.noise = list(dict.fromkeys([*always, *outside.roots])), outside.noise
 
     def finish(self, values: Values, results: tuple[Tensor, ...]) -> tuple[Any, Any]:
-        """The outputs and the final state, from the outputs of the step."""
+        """The outputs and the final state, or all states if folded, from the step's outputs."""
         trace, steps, batch = self.trace, values.steps, values.batch
         values.update(zip(self._exports, results[len(trace.state) :], strict=True))
         for holds, message in self._checks:
             private.require(holds(values).all(), message)
-        state = [
+        likes = [*trace.outputs, *(trace.state if self.signature.folded else ())]
+        outputs = [
+            _shaped(recipe(values), (steps, batch), like)
+            for recipe, like in zip(self._outputs, likes, strict=True)
+        ]
+        state = outputs[len(trace.outputs) :] or [
             _shaped(order(final) if order else final, (batch,), like)
             for final, order, like in zip(results, self._final_orders, trace.state, strict=False)
         ]
-        outputs = [
-            _shaped(recipe(values), (steps, batch), like)
-            for recipe, like in zip(self._outputs, trace.outputs, strict=True)
-        ]
-        ys = nests.rebuild(trace.output_structure, outputs)
+        ys = nests.rebuild(trace.output_structure, outputs[: len(trace.outputs)])
         return ys, nests.rebuild(trace.state_structure, state)
 
 
@@ -188,7 +199,7 @@ class _StepGraph(Graph):
 
     Attributes:
         states: For each state tensor, its next columns and its initial ones (None for zeros).
-        outputs: The columns of each output tensor.
+        outputs: The columns of each output tensor, and then, if folded, of each state.
         checks: Columns that must all be true, each with the message for when they are not.
     """
 
@@ -210,17 +221,18 @@ class _StepGraph(Graph):
             if signature.has_lengths:
                 state = self._where("live", state, fresh[: len(state)], trace.state)
         if signature.has_reset_state:
-            state = self._where("resets", self._argument("reset_state"), state, trace.state)
+            given = self._argument("reset_state", by_step=signature.folded)
+            state = self._where("resets", given, state, trace.state)
         elif signature.has_resets and start:
             state = self._where("resets", start, state, trace.state)
         ends = self._step(trace, state, only_blank=False if fresh else None)
         if fresh:
             ends = self._where("blank", fresh, ends, trace.ends)
+        self.outputs = ends[len(nodes) :] + ends[: len(nodes) * signature.folded]
         if signature.has_lengths:
-            idle = held + [self._zeros(like) for like in trace.outputs]
-            ends = self._where("live", ends, idle, trace.ends)
+            ends = self._where("live", ends[: len(nodes)], held, trace.state)
+            self.outputs = self._only_live(self.outputs, [*trace.outputs, *trace.state])
         initial = self._argument("state") if signature.state else start
-        self.outputs = ends[len(nodes) :]
         self.states: dict[Node, tuple[Columns, Columns | None]] = {
             node: (ends[n], None if not initial or self._is_zero(initial[n]) else initial[n])
             for n, node in enumerate(nodes)
@@ -273,9 +285,19 @@ class _StepGraph(Graph):
     def _lower(self, calls: Any, ends: list[Traced], state: list[Columns]) -> list[Columns]:
         return Lowering(self, self._trace.batch, self._device, state).lower(calls, ends)
 
-    def _argument(self, role: str) -> list[Columns]:
+    def _only_live(self, outputs: list[Columns], likes: list[Traced]) -> list[Columns]:
+        """With zeros in the padding. Equal outputs stay equal."""
+        distinct = {x.tobytes(): (x, like) for x, like in zip(outputs, likes, strict=False)}
+        masked = {
+            key: self._where("live", [x], [self._zeros(like)], [like])[0]
+            for key, (x, like) in distinct.items()
+        }
+        return [masked[x.tobytes()] for x in outputs]
+
+    def _argument(self, role: str, by_step: bool = False) -> list[Columns]:
+        varies = Varies.BY_STEP if by_step else Varies.BY_ROW
         return [
-            self.add(Source(**_extent(like), varies=Varies.BY_ROW, root=(role, index))).columns
+            self.add(Source(**_extent(like), varies=varies, root=(role, index))).columns
             for index, like in enumerate(self._trace.state)
         ]
 
@@ -306,9 +328,12 @@ class _StepGraph(Graph):
         ]
 
 
-def _weight_bytes(*groups: Iterable[Node]) -> int:
-    products = [node for nodes in groups for node in nodes if isinstance(node, MatrixProduct)]
-    return sum(x.width * len(x.operands[0]) // x.blocks * x.dtype.itemsize for x in products)
+def _products_in(nodes: Iterable[Node]) -> list[MatrixProduct]:
+    return [node for node in nodes if isinstance(node, MatrixProduct)]
+
+
+def _weights(product: MatrixProduct) -> int:
+    return product.width * len(product.operands[0]) // product.blocks
 
 
 def _extent(like: Traced) -> dict[str, Any]:

@@ -31,6 +31,8 @@ class Derivative:
         gradients: For a sequence or initial state, the output of `backward` with its gradient.
         factors: For a weight, the saved operands and the output of `backward` whose product over
             all steps and rows is its gradient, with the product's number of blocks.
+        afterwards: For a sequence that only a product reads, that product's weight and the output
+            of `backward` whose product is its gradient.
         totals: The output of `backward` with the sums over time that make the other gradients.
         summands: For a constant, the vectors of `totals` that are its gradient in each row.
     """
@@ -41,16 +43,22 @@ class Derivative:
     transposes: dict[Port, Port]
     gradients: dict[Port, Port]
     factors: dict[Port, tuple[Port, Port, int]]
+    afterwards: dict[Port, tuple[Port, Port]]
     totals: Port
     summands: dict[Port, list[Features]]
 
 
 def differentiate(
-    step: VectorStep, wanted: list[Port], kept: list[Port], masks: Collection[Value]
+    step: VectorStep,
+    wanted: list[Port],
+    kept: list[Port],
+    masks: Collection[Value],
+    inlined: dict[Port, Port],
 ) -> Derivative:
     """The derivative for the `wanted` inputs. Those `kept` stay in memory whether used or not.
 
-    `masks` are the vectors that stand for `lengths` and `resets`.
+    `masks` are the vectors that stand for `lengths` and `resets`. `inlined` has, by weight, the
+    sequences whose gradients are to be multiplied out after the loop.
     """
     builder, ops = step.builder, step.live_ops()
     sweep = _Sweep(step, _active(step, ops, wanted), masks)
@@ -58,7 +66,7 @@ def differentiate(
     products = {}
     for op in reversed(ops):
         if op.name == "product":
-            products[op.attr.weight] = op, sweep.through_product(op)
+            products[op.attr.weight] = op, sweep.through_product(op, op.attr.weight not in inlined)
         else:
             sweep.through(op)
     carried = {carry: sweep.total(value) for value, carry in sweep.carries.items()}
@@ -70,7 +78,12 @@ def differentiate(
         return written.setdefault((*vectors, like.dtype), Port("write", like.dtype, vectors))
 
     operand_ports: dict[Any, Port] = {}
-    for port in wanted:
+    afterwards = {
+        port: (weight, write(products[weight][1], weight))
+        for weight, port in inlined.items()
+        if port in wanted and weight in products
+    }
+    for port in (x for x in wanted if x not in afterwards):
         if port.role == "initial":
             final = Port("final", port.dtype, [sweep.carries[value] for value in port.vectors])
             gradients[port] = written[port] = final
@@ -105,7 +118,15 @@ def differentiate(
     backward.inputs += [*used, *saved_ports]
     forward = replace(step, outputs=[*step.outputs, *operand_ports.values(), *saved_ports])
     return Derivative(
-        forward, backward, cotangents, sweep.transposes, gradients, factors, totals, summands
+        forward,
+        backward,
+        cotangents,
+        sweep.transposes,
+        gradients,
+        factors,
+        afterwards,
+        totals,
+        summands,
     )
 
 
@@ -184,10 +205,10 @@ class _Sweep:
                 part = _times(builder.term(cotangent), rule(*terms))
                 self._add(operand, part.value, max(cotangent.width, operand.width), rows)
 
-    def through_product(self, op: Op) -> list[Features]:
+    def through_product(self, op: Op, to_operands: bool) -> list[Features]:
         """Gives the cotangents of the results."""
         cotangents = [self.total(result) for result in op.results]
-        if not self._active.isdisjoint(op.operands):
+        if to_operands and not self._active.isdisjoint(op.operands):
             transpose = Port("weight", op.attr.weight.dtype)
             self.transposes[transpose] = op.attr.weight
             multiplier = Multiplier(transpose, op.attr.blocks)

@@ -51,7 +51,7 @@ def template_of(sequences: Sequences) -> Sequences:
 def run_whole(plan: WholePlan, fingerprint: Fingerprint, sequences: Sequences, context: Any) -> Any:
     """A length that has come before is replayed from a record, with little work on the host."""
     first = sequences.inputs[0]
-    if first.size(0) not in plan.recordable or not node.can_replay(first):
+    if first.size(0) not in plan.recordable or not node.can_replay():
         return plan.run(fingerprint, sequences, context)
     own = [fingerprint.tensors[number] for number in plan.externals]
     tensors, structure = arguments_of(sequences, context, own)

@@ -18,6 +18,7 @@ from refluent.backends.cpu.toolchain import find_toolchain
 from refluent.compiler.errors import ToolchainError
 from refluent.compiler.sizes import ceil_div
 from refluent.recurrent.program import StepProgram, Write
+from refluent.recurrent.schedules.base import Runner, one_way_at_a_time
 from refluent.recurrent.schedules.cpu.layout import CpuLayout
 from refluent.recurrent.schedules.cpu.source import loop_source, program_source
 from refluent.runtime.pages import prefer_huge_pages
@@ -45,8 +46,8 @@ class CpuSchedule:
             return str(error)
         return None
 
-    def prepare(self, program: StepProgram, device: torch.device) -> CpuRunner:
-        return CpuRunner(program)
+    def prepare(self, program: StepProgram, device: torch.device) -> Runner:
+        return one_way_at_a_time(CpuRunner, program)
 
 
 CPU = CpuSchedule()

@@ -7,12 +7,15 @@
 struct Link {
   static constexpr int COPIES = 1;  // How often what is common to all blocks must be sent.
 
-  RF_INLINE void open(char* start) {
+  RF_INLINE void open(Workspace start) {
     workspace = start;
     __syncthreads();
   }
 
   RF_INLINE void close() {}
+
+  // The team's own global memory, which starts with the mailboxes.
+  RF_INLINE char* memory() const { return workspace.mailboxes + team() * i64(MAILBOX_BYTES); }
 
   // The way to a byte of an inbox.
   struct Route {
@@ -29,38 +32,45 @@ struct Link {
     *(Words<Count>*)(mailbox(turn) + route.offset + further) = words;
   }
 
-  // Ends this block's sending.
-  RF_INLINE void post(Turn, int) {
+  // The two halves of a barrier for the whole team.
+  RF_INLINE void arrive() {
     __syncthreads();
     if (threadIdx.x == 0) increment_releasing(counter());
   }
 
-  template <int CommonBytes, int OwnBytes> RF_INLINE const char* collect(Turn turn) {
+  RF_INLINE void wait() {
+    arrivals += BLOCKS;
     if (threadIdx.x == THREADS - 1) {
-      const u32 everyone = (turn + 1) * BLOCKS;
-      while (!(i32(load_acquiring(counter()) - everyone) >= 0)) {
+      while (!(i32(load_acquiring(counter()) - arrivals) >= 0)) {
       }  // The count may wrap.
     }
     __syncthreads();
+  }
+
+  // Ends this block's sending.
+  RF_INLINE void post(Turn, int) { arrive(); }
+
+  template <int CommonBytes, int OwnBytes> RF_INLINE const char* collect(Turn turn) {
+    wait();
     char* inbox = shared_memory() + INBOXES_AT;
-    start_copies<CommonBytes>(inbox, mailbox(turn));
-    start_copies<OwnBytes>(inbox + COMMON_BYTES,
-                           mailbox(turn) + COMMON_BYTES + own_block() * OWN_BYTES);
-    finish_copies();
-    __syncthreads();
+    if constexpr (CommonBytes + OwnBytes > 0) {
+      start_copies<CommonBytes>(inbox, mailbox(turn));
+      start_copies<OwnBytes>(inbox + COMMON_BYTES,
+                             mailbox(turn) + COMMON_BYTES + own_block() * OWN_BYTES);
+      finish_copies();
+      __syncthreads();
+    }
     return inbox;
   }
 
  private:
-  char* workspace;
+  Workspace workspace;
+  u32 arrivals;
 
-  RF_INLINE u32* counter() const {
-    return (u32*)(workspace + COUNTERS_AT + own_team() * COUNTER_BYTES);
-  }
-
+  static RF_INLINE int team() { return own_team() * WAYS + own_way(); }
+  RF_INLINE u32* counter() const { return (u32*)(workspace.counters + team() * COUNTER_BYTES); }
   RF_INLINE char* mailbox(Turn turn) const {
-    const i64 place = own_team() * 2 + turn % 2;
-    return workspace + MAILBOXES_AT + place * (COMMON_BYTES + BLOCKS * OWN_BYTES);
+    return memory() + turn % 2 * (COMMON_BYTES + BLOCKS * OWN_BYTES);
   }
 
   template <int Bytes> static RF_INLINE void start_copies(char* target, const char* source) {

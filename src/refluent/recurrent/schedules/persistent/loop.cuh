@@ -3,13 +3,28 @@
 // A phase collects what the one before sent, computes, and sends. Phase 0 has nothing to collect
 // and the last has nothing to send, so the last runs straight on into phase 0 of the next step.
 // All traffic with tensors comes just after a send, when the block would otherwise be waiting.
+//
+// Sequences are read FETCHED_STEPS at a time. The loads of the next steps `start` once those of the
+// present ones have come to `land`. Each step then calls `pick`, and `widen` where it needs a value.
 
-#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, 1) void
+#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void
 
-// Brings the reads of a phase to `step`, and starts those of the step after.
+// The tensors of each direction of time that a launch runs.
+struct Ways {
+  Tensors of[WAYS];
+};
+
+template <int N> RF_INLINE void fetch_phase(Step& s, int step) {
+  if (u32(step) % FETCHED_STEPS == 0) {
+    s.land(Phase<N>());
+    s.start(Phase<N>(), step + FETCHED_STEPS);
+  }
+  s.pick(Phase<N>(), step);
+}
+
 template <int N> RF_INLINE void fetch_for(Step& s, int step) {
-  s.fetch(Phase<N>(), step + 1);
-  if constexpr (N == LAST_PHASE) s.fetch(Phase<0>(), step + 2);
+  fetch_phase<N>(s, step);
+  if constexpr (N == LAST_PHASE) fetch_phase<0>(s, step + 1);
 }
 
 RF_INLINE void begin_step(Step& s, int step) {
@@ -34,29 +49,42 @@ template <int N> RF_INLINE void run_phases_from(Step& s, int step) {
   }
 }
 
-template <int N> RF_INLINE void fetch_first_step_from(Step& s) {
-  s.fetch(Phase<N>(), 0);
-  if constexpr (N < LAST_PHASE) fetch_first_step_from<N + 1>(s);
-}
-
-KERNEL refluent_pack_weights(char* workspace, Tensors tensors) {
-  pack_all(tensors, workspace);
-  if (blockIdx.x == 0) {
-    for (int n = threadIdx.x; n < COUNTERS; n += THREADS)
-      *(u32*)(workspace + COUNTERS_AT + n * COUNTER_BYTES) = 0;
+// Unrolled, the steps between two fetches need no tests, and their addresses are constants.
+RF_INLINE void run_steps(Step& s) {
+#pragma unroll 1
+  for (u32 round = 0;; ++round) {
+    UNROLLED(n, UNROLLED_STEPS) {
+      const int step = round * UNROLLED_STEPS + n;
+      run_phases_from<1>(s, step);
+      if (!(step + 1 < s.extent.steps)) return;
+    }
   }
 }
 
-KERNEL refluent_run_steps(char* workspace, Tensors tensors, Extent extent) {
-  Step s = {tensors, extent};  // The rest starts as zeros.
+template <int N> RF_INLINE void start_first_step_from(Step& s) {
+  s.start(Phase<N>(), 0);
+  if constexpr (N < LAST_PHASE) start_first_step_from<N + 1>(s);
+}
+
+KERNEL refluent_pack_weights(Workspace workspace, const __grid_constant__ Ways ways) {
+  pack_all(ways.of[own_way()], workspace.packed + own_way() * i64(PACKED_BYTES));
+  const i64 thread = (own_way() * gridDim.x + blockIdx.x) * THREADS + threadIdx.x;
+  for (i64 n = thread; n < workspace.cleared_bytes / 16; n += WAYS * gridDim.x * THREADS)
+    ((Words<4>*)workspace.mailboxes)[n] = {};
+}
+
+KERNEL refluent_run_steps(Workspace workspace, const __grid_constant__ Ways ways, Extent extent) {
+  if constexpr (WRITES_RELAYED) let_next_launch_start();
+  workspace.packed += own_way() * i64(PACKED_BYTES);
+  Step s = {ways.of[own_way()], extent};  // The rest starts as zeros.
+  s.place_cursors();
+  start_first_step_from<0>(s);
   s.open(workspace);
-  fetch_first_step_from<0>(s);
-  fetch_for<0>(s, 0);
-  if (threadIdx.x == 0) *(Words<4>*)(shared_memory() + ZEROS_AT) = {};
   s.link.open(workspace);
+  fetch_for<0>(s, 0);
   begin_step(s, 0);
-#pragma unroll 1
-  for (int step = 0; step < extent.steps; ++step) run_phases_from<1>(s, step);
+  run_steps(s);
   s.close();
   s.link.close();
+  if constexpr (READS_RELAYED) wait_for_launch_before();  // For the sake of the one after.
 }

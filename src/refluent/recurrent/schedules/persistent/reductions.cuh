@@ -1,5 +1,5 @@
-// Row reductions. Each block tells all others its slice's result, and each combines those in the
-// same order, so that all hold the same bits.
+// Row reductions. The result of each slice goes to all blocks, and every thread combines those in
+// the same order, so that all hold the same bits.
 
 struct Sum {
   static RF_INLINE float identity() { return 0; }
@@ -22,12 +22,12 @@ template <class Kind, int Count, int Stride, class T> RF_INLINE float combine(co
   }
 }
 
-// The blocks' results lie in an inbox as floats [ROWS][BLOCKS]. All reductions share the routes.
+// The slices' results lie in an inbox as floats [ROWS][PARTS]. All reductions share the routes.
 struct Reductions {
   RF_INLINE void open() {
     UNROLLED(round, ROUNDS) {
       routes[round] =
-          Link::to_all(round * LANES + own_lane(), 4 * (own_row() * BLOCKS + own_block()));
+          Link::to_all(round * LANES + own_lane(), 4 * (own_row() * PARTS + own_part()));
     }
   }
 
@@ -39,18 +39,19 @@ struct Reductions {
     __syncwarp();  // The other lanes have read the last turn's inbox.
     const Words<1> total = {rf_bitcast<u32>(over_lanes<Kind>(combine<Kind, TERMS, 1>(terms)))};
     UNROLLED(round, ROUNDS) {
-      if (round * LANES + own_lane() < Link::COPIES) link.send(turn, routes[round], mail_at, total);
+      if (round * LANES + own_lane() < Link::COPIES && has_part() && own_replica() == 0)
+        link.send(turn, routes[round], mail_at, total);
     }
   }
 
   template <class Kind> static RF_INLINE void receive(const char* mail, Vector<1>& result) {
-    const float* totals = (const float*)mail + own_row() * BLOCKS;
-    if constexpr (BLOCKS <= 16) {
-      result[0] = combine<Kind, BLOCKS, 1>(totals);
+    const float* totals = (const float*)mail + own_row() * PARTS;
+    if constexpr (PARTS <= 16) {
+      result[0] = combine<Kind, PARTS, 1>(totals);
     } else {
       float total = Kind::identity();
-      for (int block = own_lane(); block < BLOCKS; block += LANES)
-        total = Kind::of(total, totals[block]);
+      for (int part = own_lane(); part < PARTS; part += LANES)
+        total = Kind::of(total, totals[part]);
       result[0] = over_lanes<Kind>(total);
     }
   }
@@ -61,7 +62,7 @@ struct Reductions {
 
   template <class Kind> static RF_INLINE float over_lanes(float x) {
 #pragma unroll
-    for (int distance = 1; distance < LANES; distance *= 2) {
+    for (int distance = REPLICAS; distance < LANES * REPLICAS; distance *= 2) {
       x = Kind::of(x, __shfl_xor_sync(~0u, x, distance));
     }
     return x;

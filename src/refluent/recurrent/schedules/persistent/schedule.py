@@ -1,141 +1,109 @@
-"""Which programs and devices the persistent kernels take, and launching them."""
+"""Which programs and devices the persistent kernels take, and which layout is the fastest."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 
 from refluent import runtime
 from refluent.backends import device_for
-from refluent.backends.cuda import CudaDevice, SourceKernel
-from refluent.recurrent.program import PerFeature, PerRow, StepProgram, TensorKind, Weight
+from refluent.backends.cuda import CudaDevice
+from refluent.compiler.sizes import round_up
+from refluent.recurrent.program import StepProgram
 from refluent.recurrent.schedules.base import Runner
-from refluent.recurrent.schedules.persistent.choice import (
-    Chip,
-    fastest,
-    fitting_layouts,
-    nanoseconds,
-)
-from refluent.recurrent.schedules.persistent.layout import THREADS, PersistentLayout, ceil_div
-from refluent.recurrent.schedules.persistent.source import (
-    PACK_KERNEL,
-    RUN_KERNEL,
-    TYPE_NAMES,
-    write_source,
-)
+from refluent.recurrent.schedules.chip import Chip, chip_of
+from refluent.recurrent.schedules.persistent.block.layout import block_layouts
+from refluent.recurrent.schedules.persistent.launching import LoadedLayout, launch_all
+from refluent.recurrent.schedules.persistent.sliced.choice import cluster_layouts, grid_layouts
+from refluent.recurrent.schedules.persistent.teams import TYPE_NAMES, Layout, Team
+from refluent.recurrent.schedules.persistent.tiled.layout import tiled_layouts
 
-_FIRST_CAPABILITY = (8, 0)
 _MOST_TENSORS = 120  # A launch takes 4 KB of arguments.
-_BLOCK = (THREADS, 1, 1)
 
 
+@dataclass(frozen=True)
 class PersistentSchedule:
-    """All steps in one launch, whose blocks work together in clusters or as a cooperative grid."""
+    """All steps in one launch.
 
-    def __init__(self, name: str, is_cluster: bool) -> None:
-        self.name = name
-        self._is_cluster = is_cluster
+    Attributes:
+        capabilities: The first and the last that it runs on, which `chips` names.
+        layouts: Those that fit, given a chip, whether partial sums may be rounded, and the batch.
+        misfit: Why there may be none.
+    """
+
+    name: str
+    capabilities: tuple[tuple[int, int], tuple[int, int]]
+    chips: str
+    layouts: Callable[[StepProgram, Chip, bool, int], list[Layout]]
+    misfit: str
+    follows_batch: bool = False
 
     def refusal(self, program: StepProgram, device: torch.device) -> str | None:
         gpu = device_for(device) if device.type == "cuda" else None
-        if not isinstance(gpu, CudaDevice) or gpu.capability < _FIRST_CAPABILITY:
-            return "it needs an NVIDIA GPU, Ampere or later"
-        if self._is_cluster and not gpu.has_clusters:
-            return "it needs thread-block clusters, which came with Hopper"
+        if not isinstance(gpu, CudaDevice):
+            return f"it needs an NVIDIA GPU, {self.chips}"
+        return self.refusal_on(program, chip_of(gpu))
+
+    def refusal_on(self, program: StepProgram, chip: Chip) -> str | None:
+        if not self.capabilities[0] <= chip.capability <= self.capabilities[1]:
+            return f"it needs an NVIDIA GPU, {self.chips}"
         for dtype in (program.dtype, *(kind.dtype for kind in program.tensors)):
             if dtype not in TYPE_NAMES:
                 return f"it does not work in {dtype}"
-        if len(program.tensors) > _MOST_TENSORS:
+        if len(program.tensors) * program.ways > _MOST_TENSORS:
             return f"a step uses more than {_MOST_TENSORS} tensors"
-        if not _layouts(program, gpu, self._is_cluster, rounds_shares=False):
-            where = "one cluster" if self._is_cluster else "this GPU"
-            return f"the weights and states do not fit the registers and shared memory of {where}"
-        return None
+        return None if _layouts(self, program, chip, False, 1) else self.misfit
+
+    def fastest(self, program: StepProgram, chip: Chip, batch: int) -> Layout:
+        """For a program that is not refused. Rounding and the batch may leave fewer to choose."""
+        rows, rounds = round_up(batch, 16) if self.follows_batch else 1, _may_round_shares()
+        layouts = _layouts(self, program, chip, rounds, rows)
+        layouts = layouts or _layouts(self, program, chip, False, 1)
+        return min(layouts, key=lambda layout: layout.nanoseconds(chip, batch))
 
     def nanoseconds(self, program: StepProgram, device: torch.device, batch: int) -> float:
-        """About how long a step takes, for a program that is not refused."""
-        layouts = _layouts(program, device_for(device), self._is_cluster, _may_round_shares())
-        return nanoseconds(fastest(layouts, batch), batch)
+        """About how long a step takes."""
+        chip = chip_of(device_for(device))
+        return self.fastest(program, chip, batch).nanoseconds(chip, batch)
 
     def prepare(self, program: StepProgram, device: torch.device) -> Runner:
-        gpu = device_for(device)
-        assert isinstance(gpu, CudaDevice)
-        layouts = functools.cache(functools.partial(_layouts, program, gpu, self._is_cluster))
-        load = functools.cache(functools.partial(LoadedLayout, gpu=gpu))
-
-        @functools.lru_cache(maxsize=1024)
-        def runner_for(batch: int, rounds_shares: bool) -> Runner:
-            return load(fastest(layouts(rounds_shares), batch))
+        loaded = layout_loader(device, lambda chip, batch: self.fastest(program, chip, batch))
 
         def run(tensors: Sequence[torch.Tensor], steps: int, batch: int) -> None:
-            runner_for(batch, runtime.assume(_may_round_shares))(tensors, steps, batch)
+            packs, loops, workspaces = loaded(batch).launches(tensors, steps, batch)
+            for launch in (*packs, *loops):
+                runtime.call(launch_all, [launch])
+            del workspaces
 
         return run
 
 
-CLUSTER = PersistentSchedule("cluster", is_cluster=True)
-GRID = PersistentSchedule("grid", is_cluster=False)
+def layout_loader(
+    device: torch.device, choose: Callable[[Chip, int], Layout]
+) -> Callable[[int], LoadedLayout]:
+    """Gives the kernels for a batch size. Each layout is compiled when it is first chosen."""
+    gpu = device_for(device)
+    assert isinstance(gpu, CudaDevice)
+    loaded: dict[tuple[Team, bool], LoadedLayout] = {}
+
+    @functools.lru_cache(maxsize=1024)
+    def load(batch: int, rounds_shares: bool) -> LoadedLayout:
+        layout = choose(chip_of(gpu), batch)
+        if (key := (layout.team, rounds_shares)) not in loaded:
+            loaded[key] = LoadedLayout(layout, gpu)
+        return loaded[key]
+
+    return lambda batch: load(batch, runtime.assume(_may_round_shares))
 
 
-class LoadedLayout:
-    """The kernels of one layout, on one GPU. It is a runner for any T and B."""
-
-    def __init__(self, layout: PersistentLayout, gpu: CudaDevice) -> None:
-        team = layout.team
-        self._layout = layout
-        self._device = torch.device("cuda", gpu.index)
-        compiled = gpu.target.compile_source(write_source(layout))
-        parameters = parameters_of(layout.program)
-        self._pack = SourceKernel(gpu, compiled, PACK_KERNEL, parameters[:-1]).launcher()
-        self._run = SourceKernel(gpu, compiled, RUN_KERNEL, parameters).launcher(
-            cluster=team.blocks if team.is_cluster else None, cooperative=not team.is_cluster
-        )
-        self._axes = [_axes_of(kind) for kind in layout.program.tensors]
-        fragments = max((product.fragments for product in layout.products.values()), default=1)
-        self._pack_grid = (team.blocks * fragments, 1, 1)
-
-    def __call__(self, tensors: Sequence[torch.Tensor], steps: int, batch: int) -> None:
-        layout, team = self._layout, self._layout.team
-        workspace = torch.empty(layout.workspace_bytes, dtype=torch.uint8, device=self._device)
-        arguments = [runtime.address(workspace), *self._fields(tensors, steps)]
-        # Clusters wait their turn, but all blocks of a cooperative launch must run at once.
-        rows_per_launch = batch if team.is_cluster else team.rows * team.count
-        for first in range(0, batch, rows_per_launch):
-            end = min(batch, first + rows_per_launch)
-            grid = (ceil_div(end - first, team.rows) * team.blocks, 1, 1)
-            runtime.call(self._pack, self._pack_grid, _BLOCK, 0, arguments)  # And clears counters.
-            runtime.call(
-                self._run, grid, _BLOCK, layout.shared_bytes, (*arguments, steps, first, end)
-            )
-
-    def _fields(self, tensors: Sequence[torch.Tensor], steps: int) -> list[int]:
-        """Those of the kernels' `Tensors`."""
-        fields: list[int] = []
-        reverse = self._layout.program.reverse
-        for (axes, size), tensor in zip(self._axes, tensors, strict=True):
-            strides = tensor.stride()
-            if axes is None:
-                fields += runtime.address(tensor), *strides
-                continue
-            row = strides[-2] * size if axes > 0 else 0
-            step = strides[0] * size if axes > 1 else 0
-            start = runtime.address(tensor, (steps - 1) * step if reverse else 0)
-            fields += start, row, -step if reverse else step
-        return fields
-
-
-def _axes_of(kind: TensorKind) -> tuple[int | None, int]:
-    """How many axes come before the features, unless it is a weight; and an element's bytes."""
-    leading = {Weight: None, PerFeature: 0, PerRow: 1}
-    return leading.get(type(kind), 2), kind.dtype.itemsize
-
-
-def parameters_of(program: StepProgram) -> list[str]:
-    """The formats of the workspace, `Tensors` and `Extent`. The packing kernel has no `Extent`."""
-    tensors = ["Qqqq" if isinstance(kind, Weight) else "Qqq" for kind in program.tensors]
-    return ["Q", "".join(tensors), "iii"]
+@functools.lru_cache(maxsize=256)
+def _layouts(
+    schedule: PersistentSchedule, program: StepProgram, chip: Chip, rounds_shares: bool, batch: int
+) -> list[Layout]:
+    return schedule.layouts(program, chip, rounds_shares, batch)
 
 
 def _may_round_shares() -> bool:
@@ -147,28 +115,23 @@ def _may_round_shares() -> bool:
     )
 
 
-@functools.lru_cache(maxsize=64)
-def _layouts(
-    program: StepProgram, gpu: CudaDevice, is_cluster: bool, rounds_shares: bool
-) -> list[PersistentLayout]:
-    """Rounding may change a product's layout, so it is done only if some layout still fits."""
-    layouts = fitting_layouts(program, _chip(gpu), is_cluster, rounds_shares)
-    return layouts or fitting_layouts(program, _chip(gpu), is_cluster)
+_LATEST = (99, 9)
+_TOO_LARGE = "the weights and states do not fit the registers and shared memory of"
 
-
-@functools.cache
-def _chip(gpu: CudaDevice) -> Chip:
-    shared_bytes = gpu.limits.shared_bytes
-
-    @functools.cache
-    def clusters(size: int) -> int:
-        # The driver answers only about a kernel. This one takes all of a processor's memory.
-        return _empty_kernel(gpu).active_clusters(size, THREADS, shared_bytes)
-
-    return Chip(gpu.limits.processors, shared_bytes, clusters)
-
-
-@functools.cache
-def _empty_kernel(gpu: CudaDevice) -> SourceKernel:
-    compiled = gpu.target.compile_source('extern "C" __global__ void refluent_empty() {}')
-    return SourceKernel(gpu, compiled, "refluent_empty", [])
+BLOCK = PersistentSchedule(
+    "block", ((7, 0), _LATEST), "Volta or later", block_layouts, f"{_TOO_LARGE} one block"
+)
+CLUSTER = PersistentSchedule(
+    "cluster", ((9, 0), _LATEST), "Hopper or later", cluster_layouts, f"{_TOO_LARGE} one cluster"
+)
+GRID = PersistentSchedule(
+    "grid", ((8, 0), _LATEST), "Ampere or later", grid_layouts, f"{_TOO_LARGE} this GPU"
+)
+TILED = PersistentSchedule(
+    "tiled",
+    ((9, 0), (9, 0)),
+    "and one of the Hopper generation",
+    tiled_layouts,
+    "it needs products in half precision or TF32, and states that fit the registers",
+    follows_batch=True,
+)

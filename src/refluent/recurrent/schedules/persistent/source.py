@@ -7,42 +7,26 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import torch
-
 from refluent.backends import cuda
 from refluent.compiler.c_printer import print_function
 from refluent.compiler.passes.flatten import lower_scalar
-from refluent.recurrent.program import Map, Product, Read, Segment, Vector, Weight, Write
-from refluent.recurrent.schedules.persistent.layout import (
-    BARRIERS_AT,
-    COUNTER_BYTES,
-    INBOXES_AT,
-    THREADS,
-    ZEROS_AT,
-    PersistentLayout,
-    ProductLayout,
-)
+from refluent.recurrent.program import Map, Product, Read, Relay, Segment, Vector, Weight, Write
 from refluent.recurrent.schedules.persistent.phases import Phase, is_constant
+from refluent.recurrent.schedules.persistent.teams import TYPE_NAMES, Layout, declared
 
 PACK_KERNEL, RUN_KERNEL = "refluent_pack_weights", "refluent_run_steps"
-TYPE_NAMES = {
-    torch.bool: "u8",
-    torch.float16: "f16",
-    torch.bfloat16: "bf16",
-    torch.float32: "float",
-}
+COUNTER_BYTES = 128  # A cache line for each team's.
 
 _HERE = Path(__file__).parent
 
 
-def write_source(layout: PersistentLayout) -> str:
+def write_source(layout: Layout) -> str:
     """Both kernels of `loop.cuh`, to be compiled after a GPU target's prelude."""
     writer = _Writer(layout)
-    link = "cluster_link" if layout.team.is_cluster else "grid_link"
     parts = [
         _read(Path(cuda.__file__).with_name("instructions.cuh")),
         *writer.constants(),
-        *map(_header, ("vectors", link, "reductions", "matrices", "products", "packing")),
+        *map(_header, ("vectors", "weights", *layout.headers)),
         *writer.map_functions(),
         *writer.shapes(),
         writer.tensors(),
@@ -53,7 +37,7 @@ def write_source(layout: PersistentLayout) -> str:
 
 
 class _Writer:
-    def __init__(self, layout: PersistentLayout) -> None:
+    def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.program = program = layout.program
         self.numbers = {operation: number for number, operation in enumerate(program.body)}
@@ -68,26 +52,18 @@ class _Writer:
 
     def constants(self) -> list[str]:
         layout, team = self.layout, self.layout.team
-        return _constants(
-            "constexpr",
-            threads=THREADS,
-            blocks=team.blocks,
-            tiles=team.tiles,
-            last_phase=len(layout.phases) - 1,
-            zeros_at=ZEROS_AT,
-            barriers_at=BARRIERS_AT,
-            inboxes_at=INBOXES_AT,
-            common_bytes=layout.common_bytes,
-            own_bytes=layout.own_bytes,
-            outbox_at=layout.outbox_at,
-            outbox_stride=layout.outbox_stride,
-            scratch_at=layout.scratch_at,
-            scratch_bytes=layout.scratch_bytes,
-            counters=layout.counters,
-            counters_at=layout.counters_at,
-            counter_bytes=COUNTER_BYTES,
-            mailboxes_at=layout.mailboxes_at,
-        )
+        names = "threads", "blocks", "rows", "parts", "lanes", "grain", "replicas", "ways"
+        values = {name: getattr(team, name) for name in names} | {
+            "last_phase": len(layout.phases) - 1,
+            "unrolled_steps": layout.unrolled_steps,
+            "resident_blocks": layout.resident_blocks,
+            "packed_bytes": layout.packed_bytes,
+            "mailbox_bytes": layout.mailbox_bytes,
+            "counter_bytes": COUNTER_BYTES,
+            "reads_relayed": self.program.reads_relayed,
+            "writes_relayed": self.program.writes_relayed,
+        }
+        return declared("constexpr", (values | layout.constants()).items())
 
     def map_functions(self) -> Iterator[str]:
         approximate = self.program.approximate
@@ -98,31 +74,34 @@ class _Writer:
 
     def shapes(self) -> Iterator[str]:
         for operation, product in self.layout.products.items():
-            yield _braced(f"struct Shape{self.numbers[operation]}", _shape(product)) + ";"
+            yield _braced(f"struct Shape{self.numbers[operation]}", product.shape()) + ";"
 
     def tensors(self) -> str:
         members = [
-            f"{'Weights' if isinstance(kind, Weight) else 'Tensor'}<{TYPE_NAMES[kind.dtype]}> t{n};"
+            f"{'Weights' if isinstance(kind, Weight) else 'Tensor'}<{self.type_of(n)}> t{n};"
             for n, kind in enumerate(self.program.tensors)
         ]
         packs = [
-            f"pack<Shape{self.numbers[product]}>(tensors.t{product.weight}, workspace);"
+            f"pack<Shape{self.numbers[product]}>(tensors.t{product.weight}, packed);"
             for product in self.layout.products
         ]
-        head = "RF_INLINE void pack_all(const Tensors& tensors, char* workspace)"
+        head = "RF_INLINE void pack_all(const Tensors& tensors, char* packed)"
         return f"{_braced('struct Tensors', members)};\n{_braced(head, packs)}"
 
     # The step
 
     def step(self) -> str:
         methods = {
-            "open(const char* workspace)": self.open(),
+            "place_cursors()": self.place_cursors(),
+            "open(Workspace workspace)": self.open(),
             "carry()": self.carry(),
             "close()": self.close(),
         }
         for number, phase in enumerate(self.layout.phases):
             first = f"Phase<{number}>"
-            methods[f"fetch({first}, int step)"] = self.fetch(phase)
+            methods[f"land({first})"] = self.for_reads(phase, "land({cursor})")
+            methods[f"start({first}, int step)"] = self.start(phase)
+            methods[f"pick({first}, int step)"] = self.for_reads(phase, "pick(step)")
             methods[f"compute({first})"] = self.compute(phase)
             methods[f"finish({first})"] = self.finish(phase)
             if number < len(self.layout.exchanges):
@@ -132,27 +111,30 @@ class _Writer:
         return _braced("struct Step", [*self.members(), *definitions]) + ";"
 
     def members(self) -> Iterator[str]:
-        yield from ("Tensors tensors;", "Extent extent;", "Link link;", "Scratch scratch;")
+        yield from ("const Tensors& tensors;", "Extent extent;", f"{self.layout.link} link;")
         for operation, product in self.layout.products.items():
-            kind = "GatheringProduct" if product.gathers else "ScatteringProduct"
-            yield f"{kind}<Shape{self.numbers[operation]}> {self.name(operation)};"
+            yield f"{product.kind}<Shape{self.numbers[operation]}> {self.name(operation)};"
         yield "Reductions reductions;"
         for name, (tensor, width) in self.cursors.items():
             yield f"Cursor<{self.type_of(tensor)}, {width}> {name};"
         results = [result for operation in self.program.body for result in operation.results]
         for vector in (*(state.value for state in self.program.states), *results):
             yield f"Vector<{vector.width}> v{vector.id};"
-        for phase in self.layout.phases:
-            for read in phase.reads:
-                type = self.type_of(read.source.tensor)
-                yield f"Fetched<{type}, {read.result.width}> {self.name(read)};"
+        for number, read in enumerate(x for phase in self.layout.phases for x in phase.reads):
+            source = (
+                f"{self.type_of(read.source.tensor)}, {read.result.width}, {read.source.offset}"
+            )
+            yield f"Fetched<{source}, {number}> {self.name(read)};"
 
-    def open(self) -> Iterator[str]:
-        yield from (f"{self.name(product)}.open(workspace);" for product in self.layout.products)
-        if self.layout.reductions_at:
-            yield "reductions.open();"
+    def place_cursors(self) -> Iterator[str]:
         for name, (tensor, _) in self.cursors.items():
             yield f"{name} = {{tensors.t{tensor}, extent}};"
+
+    def open(self) -> Iterator[str]:
+        for product in self.layout.products:
+            yield f"{self.name(product)}.open(workspace);"
+        if self.layout.reductions_at:
+            yield "reductions.open();"
         for state in self.program.states:
             if state.initial:
                 yield self.access_once("read", state.value, state.initial)
@@ -172,15 +154,17 @@ class _Writer:
             if state.final:
                 yield self.access_once("write", state.value, state.final)
 
-    def fetch(self, phase: Phase) -> Iterator[str]:
+    def for_reads(self, phase: Phase, call: str) -> Iterator[str]:
         for read in phase.reads:
-            arguments = f"{self.name(read)}, {read.source.offset}, extent.steps - step"
-            yield f"{self.cursor_of[read]}.fetch({arguments});"
-        yield from self.advance(phase.reads)
+            method = call.format(cursor=self.cursor_of[read], vector=_vectors(read.result))
+            yield f"{self.name(read)}.{method};"
+
+    def start(self, phase: Phase) -> Iterator[str]:
+        yield from self.for_reads(phase, "start({cursor}, extent.steps - step)")
+        yield from self.advance(phase.reads, "FETCHED_STEPS")
 
     def compute(self, phase: Phase) -> Iterator[str]:
-        for read in phase.reads:
-            yield f"{self.name(read)}.widen({_vectors(read.result)});"
+        yield from self.for_reads(phase, "widen({cursor}, {vector})")
         yield from map(self.apply, phase.urgent)
 
     def finish(self, phase: Phase) -> Iterator[str]:
@@ -190,9 +174,9 @@ class _Writer:
             yield f"{self.cursor_of[write]}.write({arguments});"
         yield from self.advance(phase.writes)
 
-    def advance(self, accesses: Iterable[Read | Write]) -> list[str]:
+    def advance(self, accesses: Iterable[Read | Write], steps: str = "") -> list[str]:
         cursors = dict.fromkeys(self.cursor_of[access] for access in accesses)
-        return [f"{cursor}.advance();" for cursor in cursors]
+        return [f"{cursor}.advance({steps});" for cursor in cursors]
 
     def apply(self, operation: Map) -> str:
         vectors = (*operation.operands, *operation.results)
@@ -204,7 +188,7 @@ class _Writer:
         for operation in sent:
             operands = _vectors(*operation.operands)
             if isinstance(operation, Product):
-                yield f"{self.name(operation)}.send(link, turn, scratch, {operands});"
+                yield f"{self.name(operation)}.send(link, turn, {operands});"
             else:
                 kind, offset = operation.kind.title(), self.layout.reductions_at[operation]
                 yield f"reductions.send<{kind}>(link, turn, {offset}, {operands});"
@@ -219,7 +203,7 @@ class _Writer:
         for operation in sent:
             results = _vectors(*operation.results)
             if isinstance(operation, Product):
-                yield f"{self.name(operation)}.receive(inbox, scratch, {results});"
+                yield f"{self.name(operation)}.receive(link, inbox, {results});"
             else:
                 kind, offset = operation.kind.title(), self.layout.reductions_at[operation]
                 yield f"reductions.receive<{kind}>(inbox + {offset}, {results});"
@@ -230,47 +214,11 @@ class _Writer:
         return f"{cursor}(tensors.t{segment.tensor}, extent).{method}({arguments});"
 
     def type_of(self, tensor: int) -> str:
-        return TYPE_NAMES[self.program.tensors[tensor].dtype]
+        kind = self.program.tensors[tensor]
+        return "relayed" if isinstance(kind, Relay) else TYPE_NAMES[kind.dtype]
 
     def name(self, operation: Read | Map | Product) -> str:
         return f"{type(operation).__name__.lower()}{self.numbers[operation]}"
-
-
-def _shape(layout: ProductLayout) -> list[str]:
-    product = layout.product
-    rounds_to_tf32 = layout.dtype is torch.float32 and not layout.splits
-    types = {
-        "Factor": "tf32" if rounds_to_tf32 else TYPE_NAMES[layout.dtype],
-        "Share": TYPE_NAMES[layout.share_dtype],
-        "Operands": f"Side<{', '.join(str(vector.width) for vector in product.operands)}>",
-        "Results": f"Side<{', '.join(str(vector.width) for vector in product.results)}>",
-    }
-    constants = _constants(
-        "static constexpr",
-        gathers=layout.gathers,
-        splits=layout.splits,
-        heads=product.blocks,
-        outputs=layout.outputs,
-        inputs=layout.inputs,
-        output_warps=layout.output_warps,
-        input_warps=layout.input_warps,
-        bands=layout.bands,
-        chunks=layout.chunks,
-        operand_stride=layout.operand_stride,
-        sum_stride=layout.sum_stride,
-        in_registers=layout.in_registers,
-        mail_at=layout.mail_at,
-        stored_at=layout.stored_at,
-        packed_at=layout.packed_at,
-    )
-    return [*(f"using {name} = {type};" for name, type in types.items()), *constants]
-
-
-def _constants(qualifiers: str, **values: int) -> list[str]:
-    return [
-        f"{qualifiers} {type(value).__name__} {name.upper()} = {str(value).lower()};"
-        for name, value in values.items()
-    ]
 
 
 def _vectors(*vectors: Vector) -> str:

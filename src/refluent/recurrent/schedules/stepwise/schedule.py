@@ -11,6 +11,8 @@ from refluent import runtime
 from refluent.backends import device_for
 from refluent.backends.gpu.device import GpuDevice
 from refluent.recurrent.program import StepProgram
+from refluent.recurrent.schedules.base import Runner, one_way_at_a_time
+from refluent.recurrent.schedules.chip import chip_of
 from refluent.recurrent.schedules.stepwise import graphs
 from refluent.recurrent.schedules.stepwise.estimate import step_nanoseconds
 from refluent.recurrent.schedules.stepwise.kernels import build_kernels
@@ -25,11 +27,11 @@ class StepwiseSchedule:
         return None if device.type == "cuda" else "it needs a GPU"
 
     def nanoseconds(self, program: StepProgram, device: torch.device, batch: int) -> float:
-        """About how long a step takes."""
-        return step_nanoseconds(program, batch)
+        """About how long a step takes, on an NVIDIA GPU. Others have no schedule to compare."""
+        return step_nanoseconds(program, chip_of(device_for(device)), batch)
 
-    def prepare(self, program: StepProgram, device: torch.device) -> StepwiseRunner:
-        return StepwiseRunner(program, device)
+    def prepare(self, program: StepProgram, device: torch.device) -> Runner:
+        return one_way_at_a_time(functools.partial(StepwiseRunner, device=device), program)
 
 
 STEPWISE = StepwiseSchedule()

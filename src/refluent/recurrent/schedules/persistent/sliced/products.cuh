@@ -3,7 +3,7 @@
 
 // The vectors on one side of a product. A block's slices of them, end to end, make `SIZE` slots.
 // Each thread points at the first of its own.
-template <int... Widths> struct Side {
+template <int... Widths> struct Slots : Side<Widths...> {
   static constexpr int SIZE = (Slice<Widths>::SIZE + ...);
 
   template <class T> static RF_INLINE void store(T* slots, const Vector<Widths>&... vectors) {
@@ -33,31 +33,22 @@ template <int... Widths> struct Side {
   }
 };
 
-// As many numbers as fill a piece.
-template <class T> RF_INLINE Words<4> as_piece(const float* numbers) {
-  constexpr int COUNT = PIECE_BYTES / sizeof(T);
-  struct {
-    T at[COUNT];
-  } piece;
-  UNROLLED(n, COUNT) piece.at[n] = rf_narrow<T>(numbers[n]);
-  return rf_bitcast<Words<4>>(piece);
-}
-
 // Shared memory that is written, and read after a barrier. Two halves take turns, so that the
 // barrier of one use also separates the uses before and after it.
-struct Scratch {
-  u32 offset = 0;
-
-  RF_INLINE char* take() {
+struct LinkWithScratch : Link {
+  RF_INLINE char* take_scratch() {
     offset = SCRATCH_BYTES - offset;
     return shared_memory() + SCRATCH_AT + offset;
   }
+
+ private:
+  u32 offset;
 };
 
 // Every block gets all the operands, and has the weights of its own slices of the results. A row's
 // slice goes through an outbox that only its warp uses, to be sent in whole pieces.
 template <class Shape> struct GatheringProduct : Matrix<Shape> {
-  RF_INLINE void open(const char* workspace) {
+  RF_INLINE void open(Workspace workspace) {
     this->load(workspace);
     const int outbox = OUTBOX_AT + own_row() * OUTBOX_STRIDE;
     const int slice =
@@ -75,7 +66,7 @@ template <class Shape> struct GatheringProduct : Matrix<Shape> {
   }
 
   template <class... Vectors>
-  RF_INLINE void send(Link& link, Turn turn, Scratch&, const Vectors&... operands) const {
+  RF_INLINE void send(Link& link, Turn turn, const Vectors&... operands) const {
     __syncwarp();
     Shape::Operands::store((Factor*)(shared_memory() + operands_in), operands...);
     __syncwarp();
@@ -87,8 +78,8 @@ template <class Shape> struct GatheringProduct : Matrix<Shape> {
   }
 
   template <class... Vectors>
-  RF_INLINE void receive(const char* inbox, Scratch& scratch, Vectors&... results) const {
-    char* sums = scratch.take();  // Floats [INPUT_WARPS][ROWS][STRIDE].
+  RF_INLINE void receive(LinkWithScratch& link, const char* inbox, Vectors&... results) const {
+    char* sums = link.take_scratch();  // Floats [INPUT_WARPS][ROWS][STRIDE].
     this->multiply(inbox + Shape::MAIL_AT, [&](int band, int tile, const float* two_rows) {
       float* target =
           (float*)(sums + sums_in) + 8 * tile * STRIDE + band * Shape::OUTPUT_WARPS * BAND;
@@ -114,7 +105,7 @@ template <class Shape> struct GatheringProduct : Matrix<Shape> {
 // share of their results. These lie in an inbox as [BLOCKS][ROWS][SLOTS], except that where a piece
 // has room for four slots of two rows, it holds both.
 template <class Shape> struct ScatteringProduct : Matrix<Shape> {
-  RF_INLINE void open(const char* workspace) {
+  RF_INLINE void open(Workspace workspace) {
     this->load(workspace);
     const Place<Shape> place(threadIdx.x);
     UNROLLED(band, Shape::BANDS) {
@@ -127,8 +118,8 @@ template <class Shape> struct ScatteringProduct : Matrix<Shape> {
   }
 
   template <class... Vectors>
-  RF_INLINE void send(Link& link, Turn turn, Scratch& scratch, const Vectors&... operands) const {
-    char* rows = scratch.take();
+  RF_INLINE void send(LinkWithScratch& link, Turn turn, const Vectors&... operands) const {
+    char* rows = link.take_scratch();
     Shape::Operands::store((Factor*)(rows + operands_in), operands...);
     __syncthreads();
     this->multiply(rows, [&](int band, int tile, const float* two_rows) {
@@ -141,7 +132,7 @@ template <class Shape> struct ScatteringProduct : Matrix<Shape> {
   }
 
   template <class... Vectors>
-  RF_INLINE void receive(const char* inbox, Scratch&, Vectors&... results) const {
+  RF_INLINE void receive(Link&, const char* inbox, Vectors&... results) const {
     Shape::Results::template add_up<BLOCKS, ROWS * SLOTS, PIECE_ROWS>(
         (const Share*)(inbox + shares_out), results...);
   }

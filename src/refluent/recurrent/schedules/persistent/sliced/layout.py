@@ -5,12 +5,24 @@ The `.cuh` files say what the regions and strides here are for.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
-from refluent.recurrent.program import Product, Read, RowReduce, StepProgram, Vector
-from refluent.recurrent.schedules.persistent.phases import Phase, is_constant
+from refluent.compiler.sizes import ceil_div, round_up
+from refluent.recurrent.program import Product, StepProgram
+from refluent.recurrent.schedules.chip import Chip
+from refluent.recurrent.schedules.persistent.phases import Phase
+from refluent.recurrent.schedules.persistent.teams import (
+    MOST_REGISTERS,
+    TYPE_NAMES,
+    Exchange,
+    Layout,
+    Team,
+    factor_type,
+    products_of,
+    shape_of,
+)
 
 THREADS = 256
 WARPS = THREADS // 32
@@ -18,33 +30,23 @@ TILE_ROWS = 8  # The columns of a tensor core's right factor.
 BAND, CHUNK_BYTES, PIECE_BYTES = 32, 64, 16
 FRAGMENT_REGISTERS = 4
 FRAGMENT_BYTES = 4 * FRAGMENT_REGISTERS * THREADS
-COUNTER_BYTES = 128  # A cache line each.
 ZEROS_AT, BARRIERS_AT, INBOXES_AT = 0, PIECE_BYTES, 128  # The start of shared memory.
 
-_REGISTERS = 255
 _OVERHEAD_REGISTERS = 28  # Counters, and the temporaries of maps.
 
+# In cycles. The parts of a step hardly overlap, so their times add up.
+_CLUSTER_EXCHANGE, _CLUSTER_BLOCK, _GRID_EXCHANGE = 400, 30, 2400
+_ROW_INSTRUCTION, _SPILLED_REGISTER = 3.2, 30
+_FRAGMENT, _SPLIT_FRAGMENT, _STORED_FRAGMENT = 18, 65, 20
+_FRAGMENT_MULTIPLY_ADDS = WARPS * 16 * 16 * TILE_ROWS
+_CLUSTER_KILOBYTE, _GRID_COMMON_KILOBYTE, _GRID_OWN_KILOBYTE = 4.2, 2.6, 5.1
+_GROUP_PROCESSORS = 16.5  # They share their bandwidth. A cluster lies in one group.
 
-@dataclass(frozen=True)
-class Team:
-    """`blocks` blocks that run `tiles` tiles of rows. The device holds `count` teams at once."""
 
-    is_cluster: bool
-    blocks: int
-    count: int
-    tiles: int = 1
-
-    @property
-    def rows(self) -> int:
-        return TILE_ROWS * self.tiles
-
-    def slots(self, *vectors: Vector) -> int:
-        """How many features of these vectors each block holds, padding included."""
-        return sum(round_up(ceil_div(vector.width, self.blocks), 8) for vector in vectors)
-
-    def per_thread(self, *vectors: Vector) -> int:
-        """How many registers these vectors take."""
-        return sum(ceil_div(self.slots(vector) * self.rows, THREADS) for vector in vectors)
+def sliced_team(is_cluster: bool, blocks: int, count: int, tiles: int, ways: int = 1) -> Team:
+    """It runs `tiles` tiles of rows, and each block has one slice of all of them."""
+    rows, link = TILE_ROWS * tiles, "cluster" if is_cluster else "grid"
+    return Team(link, blocks, count, rows, blocks, THREADS // rows, grain=8, ways=ways)  # type: ignore[arg-type]
 
 
 class ProductLayout:
@@ -55,13 +57,14 @@ class ProductLayout:
     def __init__(
         self, product: Product, program: StepProgram, team: Team, rounds_shares: bool
     ) -> None:
-        self.product = product
+        self.product, self.factor = product, factor_type(program, product)
         self.dtype = program.tensors[product.weight].dtype
         self.splits = self.dtype is torch.float32 and not program.allow_tf32
         size, rows = self.dtype.itemsize, team.rows
         self.share_dtype = self.dtype if rounds_shares else torch.float32
         operands, results = team.slots(*product.operands), team.slots(*product.results)
         self.gathers = operands * size <= results * self.share_dtype.itemsize
+        self.kind = "GatheringProduct" if self.gathers else "ScatteringProduct"
 
         self.inputs = operands * (team.blocks if self.gathers else 1)
         self.outputs = results * (1 if self.gathers else team.blocks)
@@ -84,21 +87,33 @@ class ProductLayout:
             self.scratch_bytes = rows * self.operand_stride
             self.outbox_bytes = 0
 
+    def cycles(self, team: Team, chip: Chip, neighbours: float) -> float:
+        """`neighbours` is how many blocks share this one's bandwidth."""
+        slowdown = max(1, _FRAGMENT_MULTIPLY_ADDS / chip.tensor_rate / _FRAGMENT)
+        each = slowdown * (_SPLIT_FRAGMENT if self.splits else _FRAGMENT) * team.rows / TILE_ROWS
+        loading = _STORED_FRAGMENT * (self.fragments - self.in_registers)
+        through_memory = _GRID_COMMON_KILOBYTE if self.gathers else _GRID_OWN_KILOBYTE
+        kilobyte = _CLUSTER_KILOBYTE if team.link == "cluster" else through_memory
+        return each * self.fragments + loading + kilobyte * neighbours * self.received_bytes / 1024
 
-@dataclass
-class Exchange:
-    """How much each block receives from one phase, and where that ends in the parts of an inbox."""
+    def shape(self) -> list[str]:
+        names = (
+            "gathers", "splits", "outputs", "inputs", "output_warps", "input_warps", "bands",
+            "chunks", "operand_stride", "sum_stride", "in_registers", "mail_at", "stored_at",
+            "packed_at",
+        )  # fmt: skip
+        types = {"Factor": self.factor, "Share": TYPE_NAMES[self.share_dtype]}
+        return shape_of(self.product, "Slots", types, **{x: getattr(self, x) for x in names})
 
-    received_bytes: int = 0
-    common_bytes: int = 0
-    own_bytes: int = 0
 
-
-class PersistentLayout:
+class SlicedLayout(Layout):
     """A program on a team, within `shared_limit` bytes of shared memory if that can be done.
 
     With `rounds_shares`, a block rounds its share of a product to the weights' dtype to send it.
     """
+
+    link = "LinkWithScratch"
+    products: dict[Product, ProductLayout]
 
     def __init__(
         self,
@@ -108,34 +123,49 @@ class PersistentLayout:
         shared_limit: int,
         rounds_shares: bool = False,
     ) -> None:
-        self.program, self.phases, self.team = program, phases, team
+        super().__init__(program, phases, team)
+        self.is_cluster = team.link == "cluster"
+        link = "sliced/cluster_link" if self.is_cluster else "grid_link"
+        own = [f"sliced/{name}" for name in ("fetching", "matrices", "products", "packing")]
+        self.headers = (link, "reductions", *own)
         self.products = {
-            operation: ProductLayout(operation, program, team, rounds_shares)
-            for operation in program.body
-            if isinstance(operation, Product)
+            x: ProductLayout(x, program, team, rounds_shares) for x in products_of(program)
         }
-        self.reductions_at: dict[RowReduce, int] = {}
         self._place_mail()
         self._place_buffers()
         self._place_weights(shared_limit)
         self._place_in_workspace()
 
+    def constants(self) -> dict[str, int]:
+        names = (
+            "common_bytes", "own_bytes", "outbox_at", "outbox_stride", "scratch_at", "scratch_bytes"
+        )  # fmt: skip
+        fixed = {"zeros_at": ZEROS_AT, "barriers_at": BARRIERS_AT, "inboxes_at": INBOXES_AT}
+        return fixed | {name: getattr(self, name) for name in names}
+
+    def cycles(self, chip: Chip, batch: int) -> float:
+        team = self.team
+        blocks = min(ceil_div(batch, team.rows) * team.ways, team.count) * team.blocks
+        neighbours = max(
+            blocks / chip.processors * _GROUP_PROCESSORS, team.blocks * self.is_cluster
+        )
+        exchanges = sum(exchange.received_bytes > 0 for exchange in self.exchanges)
+        in_cluster = _CLUSTER_EXCHANGE + _CLUSTER_BLOCK * team.blocks
+        step: float = exchanges * (in_cluster if self.is_cluster else _GRID_EXCHANGE)
+        step += _ROW_INSTRUCTION * self.row_instructions()
+        step += _SPILLED_REGISTER * max(0, -self.spare_registers)
+        step += sum(product.cycles(team, chip, neighbours) for product in self.products.values())
+        return step * team.waves(batch)
+
     def _place_mail(self) -> None:
         """An inbox holds what all blocks get, and then what is for this block alone."""
-        self.exchanges: list[Exchange] = []
         for phase in self.phases[:-1]:
             exchange = Exchange()
-            if self.team.is_cluster and self.exchanges:  # There, each has a place of its own.
+            if self.is_cluster and self.exchanges:  # There, each has a place of its own.
                 exchange = replace(self.exchanges[-1], received_bytes=0)
             self.exchanges.append(exchange)
-            for operation in phase.sent:
-                if isinstance(operation, RowReduce):
-                    size = 4 * self.team.rows * self.team.blocks
-                    self.reductions_at[operation] = exchange.common_bytes
-                    exchange.common_bytes += size
-                    exchange.received_bytes += size
-                    continue
-                product = self.products[operation]
+            self.place_reductions(phase, exchange)
+            for product in (self.products[x] for x in phase.sent if isinstance(x, Product)):
                 exchange.received_bytes += product.received_bytes
                 if product.gathers:
                     product.mail_at = exchange.common_bytes
@@ -150,7 +180,7 @@ class PersistentLayout:
 
     def _place_buffers(self) -> None:
         team, products = self.team, self.products.values()
-        inboxes = 2 if team.is_cluster and len(self.exchanges) == 1 else 1
+        inboxes = 2 if self.is_cluster and len(self.exchanges) == 1 else 1
         self.outbox_stride = max((product.outbox_bytes for product in products), default=0)
         self.scratch_bytes = _aligned(
             max((product.scratch_bytes for product in products), default=0)
@@ -161,7 +191,7 @@ class PersistentLayout:
 
     def _place_weights(self, shared_limit: int) -> None:
         """They get the registers that the rest can spare, and more if shared memory is full."""
-        self.spare_registers = _REGISTERS - self._working_registers()
+        self.spare_registers = MOST_REGISTERS - self._working_registers()
         fragments = sum(product.fragments for product in self.products.values())
         storable = max(0, shared_limit - self.shared_bytes) // FRAGMENT_BYTES
         to_hold = max(0, self.spare_registers // FRAGMENT_REGISTERS, fragments - storable)
@@ -173,38 +203,19 @@ class PersistentLayout:
             self.shared_bytes += (product.fragments - product.in_registers) * FRAGMENT_BYTES
 
     def _working_registers(self) -> int:
-        program, team = self.program, self.team
-        reads = [operation for operation in program.body if isinstance(operation, Read)]
-        constants = team.per_thread(*[read.result for read in reads if is_constant(read, program)])
-        fetched = team.per_thread(*[read.result for phase in self.phases for read in phase.reads])
-        cursors = sum(len({access[1:] for access in phase.accesses()}) for phase in self.phases)
-        addresses = 2 * cursors + 8 * len(self.products)
-        sums = 16 * team.tiles + 16 * any(product.splits for product in self.products.values())
-        kept = team.per_thread(*self._kept_vectors())
-        return _OVERHEAD_REGISTERS + constants + 2 * fetched + addresses + sums + kept
-
-    def _kept_vectors(self) -> list[Vector]:
-        """The vectors that live through an exchange, at the one where they are most."""
-        needed = {state.next for state in self.program.states}
-        kept = []
-        for phase, before in zip(self.phases[:0:-1], self.phases[-2::-1], strict=True):
-            operations = [*phase.urgent, *phase.sent, *phase.deferred, *phase.writes]
-            needed.update(operand for operation in operations for operand in operation.operands)
-            for operation in (*before.sent, *phase.reads, *phase.urgent, *phase.deferred):
-                needed.difference_update(operation.results)
-            kept.append(list(needed))
-        return max(kept, key=lambda vectors: self.team.per_thread(*vectors))
+        team, products = self.team, self.products.values()
+        fetched = 2 * team.per_thread(*self.fetched_vectors())
+        sums = 2 * team.rows + 16 * any(product.splits for product in products)
+        return _OVERHEAD_REGISTERS + self.lasting_registers() + fetched + 8 * len(products) + sums
 
     def _place_in_workspace(self) -> None:
-        team = self.team
-        self.counters_at = 0
+        blocks = self.team.blocks
         for product in self.products.values():
-            product.packed_at = self.counters_at
-            self.counters_at += team.blocks * product.fragments * FRAGMENT_BYTES
-        self.counters = 0 if team.is_cluster else team.count
-        self.mailboxes_at = self.counters_at + self.counters * COUNTER_BYTES
-        mailbox_bytes = self.common_bytes + team.blocks * self.own_bytes
-        self.workspace_bytes = self.mailboxes_at + 2 * self.counters * mailbox_bytes
+            product.packed_at = self.packed_bytes
+            self.packed_bytes += blocks * product.fragments * FRAGMENT_BYTES
+            self.pack_blocks = max(self.pack_blocks, blocks * product.fragments)
+        if not self.is_cluster:
+            self.mailbox_bytes = 2 * (self.common_bytes + blocks * self.own_bytes)
 
 
 def _warp_grid(bands: int, chunks: int, may_split_inputs: bool) -> tuple[int, int]:
@@ -220,14 +231,6 @@ def _warp_grid(bands: int, chunks: int, may_split_inputs: bool) -> tuple[int, in
         return ceil_div(bands, grid[0]) * ceil_div(chunks, grid[1]) + adding_up
 
     return min(grids, key=work)
-
-
-def ceil_div(number: int, divisor: int) -> int:
-    return -(-number // divisor)
-
-
-def round_up(number: int, multiple: int) -> int:
-    return ceil_div(number, multiple) * multiple
 
 
 def _aligned(size: int) -> int:

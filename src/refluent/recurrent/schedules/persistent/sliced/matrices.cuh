@@ -4,7 +4,7 @@
 // form an OUTPUT_WARPS x INPUT_WARPS grid, and each takes BANDS bands of 32 outputs by CHUNKS
 // chunks of 64 bytes of inputs. A band by a chunk is 2 x 2 fragments for the tensor cores.
 
-constexpr int BAND = 32, PIECE_BYTES = 16, CHUNK_PIECES = 4;
+constexpr int TILES = ROWS / 8, BAND = 32, PIECE_BYTES = 16, CHUNK_PIECES = 4;
 
 // Where a thread's fragments lie in the block's matrix.
 template <class Shape> struct Place {
@@ -46,9 +46,10 @@ template <class Shape> struct Matrix {
   using Factor = typename Shape::Factor;
   static constexpr int FRAGMENTS = Shape::BANDS * Shape::CHUNKS * 4;
 
-  RF_INLINE void load(const char* workspace) {
+  RF_INLINE void load(Workspace workspace) {
+    if (threadIdx.x == 0) *(Words<4>*)(shared_memory() + ZEROS_AT) = {};
     const Words<4>* packed =
-        (const Words<4>*)(workspace + Shape::PACKED_AT) + own_block() * FRAGMENTS * THREADS;
+        (const Words<4>*)(workspace.packed + Shape::PACKED_AT) + own_block() * FRAGMENTS * THREADS;
     UNROLLED(n, FRAGMENTS) {
       (n < Shape::IN_REGISTERS ? held[n] : stored(n)) = packed[n * THREADS + threadIdx.x];
     }

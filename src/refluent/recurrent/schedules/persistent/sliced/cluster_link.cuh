@@ -8,7 +8,7 @@
 struct Link {
   static constexpr int COPIES = BLOCKS;  // How often what is common to all blocks must be sent.
 
-  RF_INLINE void open(char*) {
+  RF_INLINE void open(Workspace) {
     if (threadIdx.x < 2) create_barrier(barriers() + threadIdx.x);
     synchronize_cluster();
   }

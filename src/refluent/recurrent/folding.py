@@ -1,0 +1,164 @@
+"""Lays the rows of a padded batch end to end, so that work follows the real steps.
+
+Rows of lengths 4, 1, 3 and 2 become two rows, with a reset where each of the four starts:
+
+    a a a a        a a a a b
+    b . . .   ->   c c c d d
+    c c c .
+    d d . .
+
+It pays where the batch is more than the device can run at once. The host must know the lengths.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from refluent.backends import device_for
+from refluent.compiler.sizes import ceil_div, round_up
+from refluent.recurrent import nests
+from refluent.recurrent.errors import Unfusable
+from refluent.recurrent.sequences import Sequences
+
+_ROWS_IN_ONE = (2, 3, 4, 8, 16)
+_WORTHWHILE = 0.8  # The share of the work that may remain, given what the copies cost.
+
+# In multiply-adds: the least work in a call that outweighs the host's part, the work of one step
+# that keeps a GPU busy, and what a row's step costs a GPU however few weights it has.
+_LEAST_ON_CPU, _LEAST_ON_GPU, _GPU_STEP, _GPU_ROW = 3e7, 1e10, 32 << 20, 1 << 16
+FEWEST_ROWS = 12
+
+
+def may_fold(steps: int, batch: int, weights: int, device: torch.device) -> bool:
+    """For a step whose products have so many `weights`."""
+    if device.type == "cpu":
+        is_large = steps * batch * weights >= _LEAST_ON_CPU
+    else:
+        is_large = device.type == "cuda" and steps * batch * max(weights, _GPU_ROW) >= _LEAST_ON_GPU
+    return is_large and batch >= max(FEWEST_ROWS, 1.5 * _busy_rows(weights, device))
+
+
+def _busy_rows(weights: int, device: torch.device) -> int:
+    """With fewer than these, a step takes no less time."""
+    if device.type == "cpu":
+        return 4 * torch.get_num_threads()
+    return min(max(64, _GPU_STEP // max(1, weights)), 4 * device_for(device).limits.processors)
+
+
+def fold_for(x: Tensor, lengths: Tensor, weights: int) -> Fold | None:
+    """The best way to fold an input `(T, B, ...)`, if there is one that is worth it."""
+    steps, batch = x.shape[:2]
+    if not may_fold(steps, batch, weights, x.device):
+        return None
+    values, busy = lengths.cpu().numpy().astype(np.int64), _busy_rows(weights, x.device)
+    if values.min() == 0 or values.sum() > _WORTHWHILE * steps * batch:
+        return None
+    order = np.argsort(-values, kind="stable")
+
+    def work(count: int) -> int:
+        totals = _snake(values[order], count).sum(0)
+        return int(totals.max()) * max(len(totals), busy)
+
+    count = min(_ROWS_IN_ONE, key=work)
+    return Fold(values, order, count, x) if work(count) <= _WORTHWHILE * steps * batch else None
+
+
+def _snake(items: np.ndarray, count: int) -> np.ndarray:
+    """As `count` rows that run right and left in turn, which evens out sorted columns."""
+    table = np.zeros(round_up(len(items), count), items.dtype)
+    table[: len(items)] = items
+    table = table.reshape(count, -1)
+    table[1::2] = table[1::2, ::-1]
+    return table
+
+
+class Fold:
+    """Puts `count` rows in one. `order` sorts the `lengths`, and `like` is an input."""
+
+    def __init__(self, lengths: np.ndarray, order: np.ndarray, count: int, like: Tensor) -> None:
+        table, rows = _snake(lengths[order], count), ceil_div(len(lengths), count)
+        totals, is_real = table.sum(0), table > 0
+        # Sizes are rounded so that they repeat. One slot must be empty, to stand for all padding.
+        steps = max(int(totals.max()), int(totals.min()) + 1)
+        steps = round_up(steps, 1 << max(0, steps.bit_length() - 6))
+        empty = (steps - 1) * rows + int(totals.argmin())
+        firsts = np.empty_like(lengths)
+        firsts[_snake(order, count)[is_real]] = (
+            (table.cumsum(0) - table) * rows + np.arange(rows)
+        )[is_real]
+        lasts = firsts + (lengths - 1) * rows
+        parts = firsts, lasts, totals, np.arange(max(steps, len(like)))
+        on_device = torch.from_numpy(np.concatenate(parts)).to(like.device, non_blocking=True)
+        first, last, total, times = on_device.split([len(part) for part in parts])
+        self._ends, self._shape = (first, last), (steps, rows)
+        self._live = times[:steps, None] < total
+
+        self._is_batch_first = like.stride(0) < like.stride(1)
+        slots = torch.add(first, times[: len(like), None], alpha=rows)
+        slots = self._as_stored(slots.masked_fill_(slots > last, empty))
+        self._given_shape, self._slots = slots.shape, slots.flatten()
+        # Empty slots repeat the first real step, as padding does: see `only_where`.
+        places = torch.arange(len(self._slots), device=like.device)
+        self._places = places.new_zeros(steps * rows).scatter_(0, self._slots, places)
+        self._places[empty : empty + 1].zero_()
+
+    def folded(self, sequences: Sequences) -> Sequences:
+        """With the inputs folded. It is for `start` to complete."""
+        move = self._places, self._slots, self._shape
+        inputs = [_Move.apply(self._as_stored(x), *move) for x in sequences.inputs]
+        return replace(sequences, inputs=inputs, live=self._live, folded=True)
+
+    def unfolded(self, ys: Any) -> Any:
+        move = self._slots, self._places, self._given_shape
+        return nests.map_tensors(lambda y: self._as_stored(_Move.apply(y, *move)), ys)
+
+    def start(self, sequences: Sequences) -> Sequences:
+        """Restarts at each of the given rows."""
+        starts, size = self._ends[sequences.reverse], self._live.numel()
+        if any(x.shape[:1] != starts.shape for x in nests.tensors_of(sequences.state)):
+            raise Unfusable("its state is not given for each row")
+        resets = self._live.new_zeros(size).index_fill_(0, starts, True).view(self._shape)
+
+        def spread(state: Tensor) -> Tensor:
+            slots = state.new_zeros(size, *state.shape[1:]).index_copy_(0, starts, state)
+            return slots.unflatten(0, self._shape)
+
+        return replace(
+            sequences,
+            state=nests.map_tensors(lambda x: x.detach()[: self._shape[1]], sequences.state),
+            resets=resets,
+            reset_state=nests.map_tensors(spread, sequences.state),
+        )
+
+    def finish(self, results: tuple[Any, Any], reverse: bool) -> tuple[Any, Any]:
+        """From the states of all steps, takes the one at the end of each of the given rows."""
+        ends = self._ends[not reverse]
+        ys, states = results
+        return ys, nests.map_tensors(lambda x: x.flatten(0, 1).index_select(0, ends), states)
+
+    def _as_stored(self, x: Tensor) -> Tensor:
+        return x.transpose(0, 1) if self._is_batch_first else x
+
+
+class _Move(torch.autograd.Function):
+    """Gathers along two leading axes, and its gradient with the inverse indices.
+
+    That is right for every real step. Empty slots hold zeros as outputs, and pass on no gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, there: Tensor, back: Tensor, shape: tuple[int, int]) -> Tensor:
+        ctx.back, ctx.shape = back, x.shape
+        moved = x.new_empty(*shape, *x.shape[2:])
+        torch.index_select(x.flatten(0, 1), 0, there, out=moved.flatten(0, 1))
+        return moved
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+        rows = cotangent.reshape(cotangent.shape[:2].numel(), *ctx.shape[2:])
+        return rows.index_select(0, ctx.back).view(ctx.shape), None, None, None

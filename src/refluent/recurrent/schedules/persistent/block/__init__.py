@@ -1,0 +1,1 @@
+"""The layouts of the `block` schedule, for small layers."""
