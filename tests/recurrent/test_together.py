@@ -20,9 +20,11 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import refluent as rf
+from refluent.backends import device_for
 from refluent.compiler.errors import ResidencyError
 from refluent.recurrent import cache, folding, launch
 from refluent.recurrent.cell import Cells
+from refluent.recurrent.gathering import copy_rows
 from refluent.recurrent.schedules.persistent import launching
 from refluent.runtime import node
 
@@ -226,6 +228,7 @@ def test_directions_that_differ_or_have_hooks_run_apart(interpreted, launches):
 def folds(monkeypatch):
     """Folds whatever has enough padding. It gives the shapes of the folded inputs."""
     shapes, folded = [], folding.Fold.folded
+    monkeypatch.setattr(node, "_families", {})
     for name in ("_LEAST_ON_CPU", "_LEAST_ON_GPU"):
         monkeypatch.setattr(folding, name, 0)
     monkeypatch.setattr(folding, "_busy_rows", lambda *_: 1)
@@ -262,10 +265,11 @@ def test_folded_stock_layers_match_packed_ones(device, folds, kind, batch_first)
         return pad_packed_sequence(ys, batch_first, total_length=9)[0], ends
 
     theirs.forward = packed
-    expected = results_of(theirs, xs, *state)
-    for _ in range(2):
+    for _ in range(3):  # The same lengths in another order replay the record.
+        expected = results_of(theirs, xs, *state)
         assert_all_close(results_of(ours, xs, *state, lengths=lengths), expected, 2e-3)
-    assert len(folds) == 2
+        xs, lengths = xs.roll(1, int(not batch_first)), lengths.roll(1)
+    assert len(folds) == 1
     assert folds[0].numel() < 0.75 * 9 * 13
 
 
@@ -304,6 +308,19 @@ def test_what_cannot_be_folded_is_not(interpreted, doubles, folds):
         results = [rf.Recurrence(step, schedule=x)(xs, state, lengths=own) for x in (None, "loop")]
         torch.testing.assert_close(*results)
     assert len(folds) == 1  # The state that all rows share stops that one later.
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(torch.half, 12), (torch.half, 7), (torch.int8, 5)])
+def test_rows_are_gathered_at_any_alignment(device, dtype, width):
+    memory = torch.randint(-99, 99, (50 * width + 2,), device=device).to(dtype)
+    indices = torch.randint(50, (700,), device=device)
+    for start in range(3):
+        rows = memory[start:][: 50 * width].view(50, width)
+        result = rows.new_zeros(701, width)
+        addresses = [x.data_ptr() for x in (rows, indices, result)]
+        copy_rows(device_for(device), addresses, 700, width * dtype.itemsize)
+        assert torch.equal(result[:700], rows[indices])
+        assert not result[700].any()
 
 
 # On a GPU

@@ -157,3 +157,12 @@ class Builder:
 
     def block_in_grid(self) -> Term:
         return self.flat_index(BLOCK[::-1], GRID_SIZE[::-1])
+
+
+def launch_bounds(threads: int, blocks_per_row: int) -> dict[Value, tuple[int, int]]:
+    """What the compiler may assume of a launch of `(rows, blocks_per_row)` blocks of `threads`."""
+    bounds: dict[Value, tuple[int, int]] = dict.fromkeys(BLOCK_SIZE, (1, 1))
+    bounds[BLOCK_SIZE[0]] = threads, threads
+    bounds[THREAD[0]] = 0, threads - 1
+    bounds[BLOCK[1]] = 0, blocks_per_row - 1
+    return bounds

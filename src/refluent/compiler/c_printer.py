@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import textwrap
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -42,8 +42,8 @@ _BUILTINS = {
 }
 _WRAPPING = frozenset({"add", "sub", "mul", "neg", "shl"})  # C++ leaves their overflow undefined.
 _OWN_VERSIONS = {"fmod": "rf_fmod"}
-_APPROXIMATE = {name: f"rf_fast_{name}" for name in ("tanh", "sigmoid", "exp", "div")}
-_APPROXIMATE["approx_div"] = _APPROXIMATE["div"]
+APPROXIMATIONS = {name: f"rf_fast_{name}" for name in ("tanh", "sigmoid", "exp", "div")}
+APPROXIMATIONS["approx_div"] = APPROXIMATIONS["div"]
 _PRINTF_FORMATS = {BOOL: "%s", I32: "%d", I64: "%lld", U64: "%llu", F32: "%.7g", F64: "%.16g"}
 _STREAM_UNROLL = 16
 _MOST_PRINTF_VALUES = 32
@@ -57,13 +57,13 @@ def print_kernel(kernel: Function) -> str:
     return _Printer(kernel, _OWN_VERSIONS).kernel()
 
 
-def print_function(function: Function, name: str, *, approximate: bool = False) -> str:
+def print_function(function: Function, name: str, *, approximate: Collection[str] = ()) -> str:
     """A lowered scalar function as `void name(parameters..., results&...)`, always inlined.
 
-    With `approximate`, float32 `tanh`, `sigmoid`, `exp` and division may be off by 2**-11, which
-    suits work that ends in half precision.
+    `approximate` names those of `APPROXIMATIONS` that it may use in float32. That of `tanh` may be
+    off by 2**-11, which suits work that ends in half precision, and the others by about 2**-19.
     """
-    spellings = _OWN_VERSIONS | (_APPROXIMATE if approximate else {})
+    spellings = _OWN_VERSIONS | {name: APPROXIMATIONS[name] for name in approximate}
     return _Printer(function, spellings).scalar_function(name)
 
 

@@ -56,7 +56,8 @@ def fold_of(engine: Engine, cell: Cell, arguments: Arguments, options: Options) 
         return None
     index, first, given = _calls(cell, arguments.unmasked)[0]
     weights = together.weights_if_foldable(Job(engine.of_layer(index), first, given), options)
-    return fold_for(x, lengths, weights) if weights else None
+    table = fold_for(x, lengths, weights) if weights else None
+    return table and Fold(table, x)
 
 
 def in_turn(run_one: RunOne, cell: Cell, sequences: Sequences) -> tuple[Any, Any]:

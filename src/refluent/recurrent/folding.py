@@ -13,7 +13,7 @@ It pays where the batch is more than the device can run at once. The host must k
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,9 +23,11 @@ from refluent.backends import device_for
 from refluent.compiler.sizes import ceil_div, round_up
 from refluent.recurrent import nests
 from refluent.recurrent.errors import Unfusable
+from refluent.recurrent.fused import needs_plain_backward
+from refluent.recurrent.gathering import gather_rows
 from refluent.recurrent.sequences import Sequences
 
-_ROWS_IN_ONE = (2, 3, 4, 8, 16)
+_MOST_IN_ONE = 16
 _WORTHWHILE = 0.8  # The share of the work that may remain, given what the copies cost.
 
 # In multiply-adds: the least work in a call that outweighs the host's part, the work of one step
@@ -50,13 +52,29 @@ def _busy_rows(weights: int, device: torch.device) -> int:
     return min(max(64, _GPU_STEP // max(1, weights)), 4 * device_for(device).limits.processors)
 
 
-def fold_for(x: Tensor, lengths: Tensor, weights: int) -> Fold | None:
+class FoldTable(NamedTuple):
+    """All that a fold takes from the lengths' values, as tensors that a recorded call can be given.
+
+    Attributes:
+        outline: Empty. Its sizes start with the folded steps and rows, and the given steps.
+        numbers: End to end, as `Fold` takes them apart.
+    """
+
+    outline: Tensor
+    numbers: Tensor
+
+
+def fold_for(x: Tensor, lengths: Tensor, weights: int) -> FoldTable | None:
     """The best way to fold an input `(T, B, ...)`, if there is one that is worth it."""
     steps, batch = x.shape[:2]
     if not may_fold(steps, batch, weights, x.device):
         return None
+    if lengths.is_floating_point() or lengths.dtype == torch.bool:  # The caller reports that.
+        return None
     values, busy = lengths.cpu().numpy().astype(np.int64), _busy_rows(weights, x.device)
-    if values.min() == 0 or values.sum() > _WORTHWHILE * steps * batch:
+    if values.shape != (batch,) or values.min() < 1 or values.max() > steps:
+        return None
+    if values.sum() > _WORTHWHILE * steps * batch:
         return None
     order = np.argsort(-values, kind="stable")
 
@@ -64,8 +82,12 @@ def fold_for(x: Tensor, lengths: Tensor, weights: int) -> Fold | None:
         totals = _snake(values[order], count).sum(0)
         return int(totals.max()) * max(len(totals), busy)
 
-    count = min(_ROWS_IN_ONE, key=work)
-    return Fold(values, order, count, x) if work(count) <= _WORTHWHILE * steps * batch else None
+    fitting = (
+        steps * batch // int(values.sum())
+    )  # So many average rows are as long as a padded one.
+    counts = {min(max(2, fitting), _MOST_IN_ONE), 2}
+    least, count = min((work(count), count) for count in counts)
+    return _table(values, order, count, x) if least <= _WORTHWHILE * steps * batch else None
 
 
 def _snake(items: np.ndarray, count: int) -> np.ndarray:
@@ -77,35 +99,39 @@ def _snake(items: np.ndarray, count: int) -> np.ndarray:
     return table
 
 
-class Fold:
+def _table(lengths: np.ndarray, order: np.ndarray, count: int, like: Tensor) -> FoldTable:
     """Puts `count` rows in one. `order` sorts the `lengths`, and `like` is an input."""
+    table, rows = _snake(lengths[order], count), ceil_div(len(lengths), count)
+    totals, is_real = table.sum(0), table > 0
+    # Sizes are rounded so that they repeat. One slot must be empty, to stand for all padding.
+    steps = max(int(totals.max()), int(totals.min()) + 1)
+    steps = round_up(steps, 1 << max(0, steps.bit_length() - 6))
+    empty = (steps - 1) * rows + totals.argmin()
+    slots, firsts = (table.cumsum(0) - table) * rows + np.arange(rows), np.empty_like(lengths)
+    firsts[_snake(order, count)[is_real]] = slots[is_real]
+    parts = firsts, firsts + (lengths - 1) * rows, totals, [empty], np.arange(max(steps, len(like)))
+    numbers = torch.from_numpy(np.concatenate(parts)).to(like.device, non_blocking=True)
+    return FoldTable(like.new_empty(steps, rows, len(like), 0), numbers)
 
-    def __init__(self, lengths: np.ndarray, order: np.ndarray, count: int, like: Tensor) -> None:
-        table, rows = _snake(lengths[order], count), ceil_div(len(lengths), count)
-        totals, is_real = table.sum(0), table > 0
-        # Sizes are rounded so that they repeat. One slot must be empty, to stand for all padding.
-        steps = max(int(totals.max()), int(totals.min()) + 1)
-        steps = round_up(steps, 1 << max(0, steps.bit_length() - 6))
-        empty = (steps - 1) * rows + int(totals.argmin())
-        firsts = np.empty_like(lengths)
-        firsts[_snake(order, count)[is_real]] = (
-            (table.cumsum(0) - table) * rows + np.arange(rows)
-        )[is_real]
-        lasts = firsts + (lengths - 1) * rows
-        parts = firsts, lasts, totals, np.arange(max(steps, len(like)))
-        on_device = torch.from_numpy(np.concatenate(parts)).to(like.device, non_blocking=True)
-        first, last, total, times = on_device.split([len(part) for part in parts])
+
+class Fold:
+    """The indices between an input `like` this one and its slots, the steps of the folded rows."""
+
+    def __init__(self, table: FoldTable, like: Tensor) -> None:
+        steps, rows, batch = *table.outline.shape[:2], like.shape[1]
+        sizes = batch, batch, rows, 1, max(steps, len(like))
+        first, last, total, empty, times = table.numbers.split(sizes)
         self._ends, self._shape = (first, last), (steps, rows)
         self._live = times[:steps, None] < total
 
         self._is_batch_first = like.stride(0) < like.stride(1)
         slots = torch.add(first, times[: len(like), None], alpha=rows)
-        slots = self._as_stored(slots.masked_fill_(slots > last, empty))
+        slots = self._as_stored(torch.where(slots > last, empty, slots))
         self._given_shape, self._slots = slots.shape, slots.flatten()
         # Empty slots repeat the first real step, as padding does: see `only_where`.
         places = torch.arange(len(self._slots), device=like.device)
         self._places = places.new_zeros(steps * rows).scatter_(0, self._slots, places)
-        self._places[empty : empty + 1].zero_()
+        self._places.index_fill_(0, empty, 0)
 
     def folded(self, sequences: Sequences) -> Sequences:
         """With the inputs folded. It is for `start` to complete."""
@@ -153,12 +179,13 @@ class _Move(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, there: Tensor, back: Tensor, shape: tuple[int, int]) -> Tensor:
-        ctx.back, ctx.shape = back, x.shape
-        moved = x.new_empty(*shape, *x.shape[2:])
-        torch.index_select(x.flatten(0, 1), 0, there, out=moved.flatten(0, 1))
-        return moved
+        ctx.save_for_backward(back)
+        ctx.shape = x.shape
+        return gather_rows(x.flatten(0, 1), there, shape)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         rows = cotangent.reshape(cotangent.shape[:2].numel(), *ctx.shape[2:])
-        return rows.index_select(0, ctx.back).view(ctx.shape), None, None, None
+        if needs_plain_backward([cotangent]):
+            return rows.index_select(0, ctx.saved_tensors[0]).view(ctx.shape), None, None, None
+        return gather_rows(rows, ctx.saved_tensors[0], ctx.shape[:2]), None, None, None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,7 +26,7 @@ from refluent.recurrent.engine import (
     explain_plan,
 )
 from refluent.recurrent.errors import FusionError, RecurrenceError, Unfusable
-from refluent.recurrent.folding import fold_for
+from refluent.recurrent.folding import Fold, FoldTable, fold_for
 from refluent.recurrent.schedules import vendor
 from refluent.recurrent.schedules.loop import run_loop
 from refluent.recurrent.schedules.vendor import Weights
@@ -54,9 +55,12 @@ class Stack:
     def run(self, weights: Any, *given: Any) -> tuple[Any, Any]:
         """From `all_weights` and the arguments of `forward`."""
         arguments, weights = self._arguments(weights, *given)
-        with modes.without_autocast(arguments.unmasked.inputs[0].device):
-            results = self._run_folded(arguments, weights)
-            ys, state = results or self._run(arguments.sequences(), weights)
+        x, lengths = arguments.unmasked.inputs[0], arguments.lengths_to_fold()
+        if lengths is not None and (table := self.fold_table(weights[0][1], x, lengths)):
+            with contextlib.suppress(Unfusable, ToolchainError):
+                return self._run_folded(arguments, weights, table)
+        with modes.without_autocast(x.device):
+            ys, state = self._run(arguments.sequences(), weights)
         return arguments.given_outputs(ys), arguments.given_state(state, axis=1)
 
     def explain(self, weights: Any, *given: Any, **masks: Any) -> Explanation:
@@ -74,21 +78,27 @@ class Stack:
             return Explanation(True, "vendor", found.reason)
         return found
 
-    def _run_folded(self, arguments: Arguments, weights: Weights) -> tuple[Tensor, Any] | None:
-        given, lengths, options = arguments.unmasked, arguments.lengths_to_fold(), self._options()
-        if lengths is None or self.schedule in ("vendor", "loop", *choice.WHOLE_ONLY):
-            return None
-        if not (fold := fold_for(given.inputs[0], lengths, weights[0][1].numel())):
-            return None
-        try:
+    def fold_table(self, weight: Tensor, x: Tensor, lengths: Tensor) -> FoldTable | None:
+        """For a recurrent `weight`, and an input that has time first."""
+        has_own_way = self.schedule in ("vendor", "loop", *choice.WHOLE_ONLY)
+        return None if has_own_way else fold_for(x, lengths, weight.numel())
+
+    def run_folded(self, weights: Any, input: Tensor, hx: Any, table: FoldTable) -> tuple[Any, Any]:
+        """As `run`, with the table of its lengths. It has nothing to fall back on."""
+        return self._run_folded(*self._arguments(weights, input, hx), table)
+
+    def _run_folded(
+        self, arguments: Arguments, weights: Weights, table: FoldTable
+    ) -> tuple[Any, Any]:
+        given, options = arguments.unmasked, self._options()
+        fold = Fold(table, given.inputs[0])
+        with modes.without_autocast(given.inputs[0].device):
             ys, state = self._layers(
                 lambda calls: together.run_folded(_jobs(calls), fold, options),
                 fold.folded(given),
                 weights,
             )
-        except (Unfusable, ToolchainError):
-            return None
-        return fold.unfolded(ys), state
+        return arguments.given_outputs(fold.unfolded(ys)), arguments.given_state(state, axis=1)
 
     def _run(self, sequences: Sequences, weights: Weights) -> tuple[Tensor, Any]:
         if self._why_vendor(sequences):

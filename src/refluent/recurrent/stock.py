@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, ClassVar, NoReturn
@@ -11,10 +12,11 @@ from torch import Tensor, fx, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from refluent import _torch_private as private
+from refluent.compiler.errors import ToolchainError
 from refluent.recurrent import choice, modes, nests
 from refluent.recurrent.engine import Explanation
-from refluent.recurrent.errors import RecurrenceError
-from refluent.recurrent.folding import may_fold
+from refluent.recurrent.errors import RecurrenceError, Unfusable
+from refluent.recurrent.folding import FoldTable
 from refluent.recurrent.schedules import vendor
 from refluent.recurrent.stack import Stack
 from refluent.runtime import node
@@ -45,8 +47,10 @@ class StockLayer(nn.RNNBase):
     ) -> tuple[Any, Any]:
         """As `torch.nn`'s, with the masks of `Recurrence`. `reset_state` is shaped like `hx`."""
         is_eager = type(input) is Tensor and not torch.compiler.is_compiling()
-        is_one_node = is_eager and reset_state is None and node.can_replay()
-        if is_one_node and (lengths is None or resets is not None or not self._may_fold(input)):
+        if is_eager and reset_state is None and node.can_replay():
+            if resets is None and (table := self._fold_table(input, lengths)):
+                with contextlib.suppress(Unfusable, ToolchainError):
+                    return self._as_one_node(input, hx, None, None, table)
             return self._as_one_node(input, hx, lengths, resets)
         if isinstance(input, fx.Proxy):
             return self._call_in_fx_graph(input, hx, lengths, resets, reset_state)
@@ -60,14 +64,15 @@ class StockLayer(nn.RNNBase):
         """How the first layer of that call would run: `.fused`, `.schedule` and `.reason`."""
         return Stack(*self._settings(input)).explain(self.all_weights, input, hx, **masks)
 
-    def _may_fold(self, input: Tensor) -> bool:
-        """Whether the call's shapes may come to depend on the values of its lengths."""
-        if input.ndim != 3:
-            return False
-        steps, batch = input.shape[:2][:: -1 if self.batch_first else 1]
-        return may_fold(steps, batch, private.recurrent_weights(self)[1].numel(), input.device)
+    def _fold_table(self, input: Tensor, lengths: Any) -> FoldTable | None:
+        if type(lengths) is not Tensor or input.ndim != 3 or modes.is_capturing(input.device):
+            return None
+        x, weight = input.transpose(0, int(self.batch_first)), private.recurrent_weights(self)[1]
+        return Stack(*self._settings(input)).fold_table(weight, x, lengths)
 
-    def _as_one_node(self, input: Tensor, hx: Any, lengths: Any, resets: Any) -> tuple[Any, Any]:
+    def _as_one_node(
+        self, input: Tensor, hx: Any, lengths: Any, resets: Any, table: Sequence[Tensor] = ()
+    ) -> tuple[Any, Any]:
         """Every microsecond here counts in a short call, so it takes nests apart by hand."""
         is_pair = type(hx) is tuple
         state = hx if is_pair else () if hx is None else (hx,)
@@ -76,8 +81,9 @@ class StockLayer(nn.RNNBase):
             if lengths is None and resets is None
             else [x for x in (lengths, resets) if x is not None]
         )
-        tensors = [input, *state, *masks, *private.recurrent_weights(self)]
-        key = self._settings(input), is_pair, len(state), lengths is not None, resets is not None
+        tensors = [*table, input, *state, *masks, *private.recurrent_weights(self)]
+        given = lengths is not None, resets is not None, len(table)
+        key = self._settings(input), is_pair, len(state), *given
         results = node.replay(key, tensors) or node.record(key, partial(_run_flat, *key), tensors)
         ys, *ends = results[0]
         return ys, tuple(ends) if len(ends) > 1 else ends[0]
@@ -121,14 +127,17 @@ def _run_flat(
     parts: int,
     has_lengths: bool,
     has_resets: bool,
+    table_size: int,
     tensors: Sequence[Tensor],
 ) -> node.Results:
-    stack, (input, *rest) = Stack(*settings), tensors
+    stack, (input, *rest) = Stack(*settings), tensors[table_size:]
     state = [rest.pop(0) for _ in range(parts)]
     hx = tuple(state) if is_pair else next(iter(state), None)
     masks = [rest.pop(0) if is_given else None for is_given in (has_lengths, has_resets)]
     each = len(rest) // (stack.num_layers * (1 + stack.bidirectional))
     weights = [rest[start : start + each] for start in range(0, len(rest), each)]
+    if table_size:
+        return nests.flatten(stack.run_folded(weights, input, hx, FoldTable(*tensors[:table_size])))
     return nests.flatten(stack.run(weights, input, hx, *masks))
 
 

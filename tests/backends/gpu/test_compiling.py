@@ -15,7 +15,7 @@ from refluent.backends.gpu.lanes import map_to_hardware
 from refluent.backends.gpu.target import symbol_of
 from refluent.backends.hip.libraries import find_rocm_library
 from refluent.compiler.builder import Builder
-from refluent.compiler.c_printer import print_function, print_kernel
+from refluent.compiler.c_printer import APPROXIMATIONS, print_function, print_kernel
 from refluent.compiler.dtypes import F32, F64, VALUE_TYPES, DType
 from refluent.compiler.errors import LaunchError, ToolchainError
 from refluent.compiler.ir import Function, Value
@@ -67,7 +67,10 @@ def test_scalar_functions_compile_exactly_and_approximately(name, type):
         b.apply("sigmoid", x),
     )
     function = Function("cell", (x,), b.block)
-    exact, fast = print_function(function, "f"), print_function(function, "g", approximate=True)
+    exact, fast = (
+        print_function(function, "f"),
+        print_function(function, "g", approximate=APPROXIMATIONS),
+    )
     assert ("rf_fast" in exact, fast.count("rf_fast")) == (False, 4)
     pointer = {F32: "float*", F64: "double*"}[type]
     kernel = f"RF_KERNEL void k({pointer} x) {{ f(x[0], x[1], x[2]); g(x[3], x[4], x[5]); }}"

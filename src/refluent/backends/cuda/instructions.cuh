@@ -157,28 +157,19 @@ RF_INLINE void expect_bytes(u64* barrier, u32 bytes) {
                : "memory");
 }
 
-// Other blocks release their stores at the cluster's scope, so the wait must acquire at that scope.
-// From CUDA 12.8 it can do so for shared memory alone, which leaves the L1 cache as it is.
-RF_INLINE void wait_for_phase(u64* barrier, u32 parity) {
-  u32 ended;
-#define RF_WAIT(order)                                                           \
-  do {                                                                           \
-    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity" order ".shared.b64 " \
-                 "p, [%1], %2; selp.u32 %0, 1, 0, p; }"                          \
-                 : "=r"(ended)                                                   \
-                 : "r"(shared_address(barrier)), "r"(parity)                     \
-                 : "memory");                                                    \
+#define RF_WAIT(scope)                                                                   \
+  u32 ended;                                                                             \
+  do {                                                                                   \
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.acquire" scope ".shared.b64 " \
+                 "p, [%1], %2; selp.u32 %0, 1, 0, p; }"                                  \
+                 : "=r"(ended)                                                           \
+                 : "r"(shared_address(barrier)), "r"(parity)                             \
+                 : "memory");                                                            \
   } while (!ended)
-#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
-  // This fence takes no time. Without it the assembler moves the loads of the next step's inputs
-  // from before the wait to after it, and a step takes up to 40% longer.
-  asm volatile("fence.acquire.cta;" ::: "memory");
-  RF_WAIT(".relaxed.cluster");
-  asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
-#else
-  RF_WAIT(".acquire.cluster");
-#endif
-}
+
+// Other blocks release their stores at the cluster's scope, so the wait must acquire at that scope.
+// A relaxed wait and a fence would spare the L1 cache, but make each step 200 ns longer.
+RF_INLINE void wait_for_phase(u64* barrier, u32 parity) { RF_WAIT(".cluster"); }
 
 // What to add to a shared address to get the same place in another block of the cluster.
 RF_INLINE u32 distance_to_block(u32 block) {
@@ -223,10 +214,7 @@ RF_INLINE void start_bulk_copy(void* target, const void* source, u32 bytes, u64*
       : "memory");
 }
 
-RF_INLINE void wait_for_bulk_copy(u64* barrier, u32 parity) {
-  u32 ended;
-  RF_WAIT("");
-}
+RF_INLINE void wait_for_bulk_copy(u64* barrier, u32 parity) { RF_WAIT(".cta"); }
 
 // Warpgroup products, which only sm_90a has. They run while the threads go on.
 

@@ -5,7 +5,7 @@
 // All traffic with tensors comes just after a send, when the block would otherwise be waiting.
 //
 // Sequences are read FETCHED_STEPS at a time. The loads of the next steps `start` once those of the
-// present ones have come to `land`. Each step then calls `pick`, and `widen` where it needs a value.
+// present ones have come to `land`. Each step then has to `pick` its own, and `widen` them.
 
 #define KERNEL extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void
 
@@ -19,7 +19,6 @@ template <int N> RF_INLINE void fetch_phase(Step& s, int step) {
     s.land(Phase<N>());
     s.start(Phase<N>(), step + FETCHED_STEPS);
   }
-  s.pick(Phase<N>(), step);
 }
 
 template <int N> RF_INLINE void fetch_for(Step& s, int step) {
@@ -27,25 +26,36 @@ template <int N> RF_INLINE void fetch_for(Step& s, int step) {
   if constexpr (N == LAST_PHASE) fetch_phase<0>(s, step + 1);
 }
 
-RF_INLINE void begin_step(Step& s, int step) {
+template <int N> RF_INLINE void pick_for(Step& s, int step) {
+  s.pick(Phase<N>(), step);
+  if constexpr (N == LAST_PHASE) s.pick(Phase<0>(), step + 1);
+}
+
+// A step that does not `exist` writes to no tensor.
+RF_INLINE void begin_step(Step& s, int step, bool exists) {
   s.compute(Phase<0>());
   s.send(Phase<0>(), Turn(step) * LAST_PHASE);
-  s.finish(Phase<0>());
+  s.finish(Phase<0>(), exists);
 }
 
 template <int N> RF_INLINE void run_phases_from(Step& s, int step) {
   const Turn turn = Turn(step) * LAST_PHASE + N;
   fetch_for<N>(s, step);
-  s.receive(Phase<N - 1>(), turn - 1);
+  if constexpr (!PICKS_LATE) pick_for<N>(s, step);
+  const char* inbox = s.collect(Phase<N - 1>(), turn - 1);
+  if constexpr (PICKS_LATE) pick_for<N>(s, step);
+  s.receive(Phase<N - 1>(), inbox);
   s.compute(Phase<N>());
   if constexpr (N < LAST_PHASE) {
     s.send(Phase<N>(), turn);
-    s.finish(Phase<N>());
+    s.finish(Phase<N>(), true);
     run_phases_from<N + 1>(s, step);
   } else {
     s.carry();
-    if (step + 1 < s.extent.steps) begin_step(s, step + 1);
-    s.finish(Phase<N>());
+    // Within one block it does no harm to go on, and the compiler can then overlap the two steps.
+    const bool exists = step + 1 < s.extent.steps;
+    if (exists || ROWS == 1) begin_step(s, step + 1, exists);
+    s.finish(Phase<N>(), true);
   }
 }
 
@@ -82,7 +92,8 @@ KERNEL refluent_run_steps(Workspace workspace, const __grid_constant__ Ways ways
   s.open(workspace);
   s.link.open(workspace);
   fetch_for<0>(s, 0);
-  begin_step(s, 0);
+  pick_for<0>(s, 0);
+  begin_step(s, 0, true);
   run_steps(s);
   s.close();
   s.link.close();

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from refluent.backends import cuda
-from refluent.compiler.c_printer import print_function
+from refluent.compiler.c_printer import APPROXIMATIONS, print_function
 from refluent.compiler.passes.flatten import lower_scalar
 from refluent.recurrent.program import Map, Product, Read, Relay, Segment, Vector, Weight, Write
 from refluent.recurrent.schedules.persistent.phases import Phase, is_constant
@@ -55,6 +55,7 @@ class _Writer:
         names = "threads", "blocks", "rows", "parts", "lanes", "grain", "replicas", "ways"
         values = {name: getattr(team, name) for name in names} | {
             "last_phase": len(layout.phases) - 1,
+            "picks_late": layout.passes_sums,
             "unrolled_steps": layout.unrolled_steps,
             "resident_blocks": layout.resident_blocks,
             "packed_bytes": layout.packed_bytes,
@@ -66,7 +67,9 @@ class _Writer:
         return declared("constexpr", (values | layout.constants()).items())
 
     def map_functions(self) -> Iterator[str]:
-        approximate = self.program.approximate
+        # Beside products in TF32, nobody could tell the fast sigmoid from the exact one.
+        few = ("sigmoid",) if self.program.allow_tf32 else ()
+        approximate = APPROXIMATIONS if self.program.approximate else few
         for operation, number in self.numbers.items():
             if isinstance(operation, Map):
                 function = lower_scalar(operation.function)
@@ -101,13 +104,16 @@ class _Writer:
             first = f"Phase<{number}>"
             methods[f"land({first})"] = self.for_reads(phase, "land({cursor})")
             methods[f"start({first}, int step)"] = self.start(phase)
-            methods[f"pick({first}, int step)"] = self.for_reads(phase, "pick(step)")
+            methods[f"pick({first}, int step)"] = self.for_reads(
+                phase, "pick({cursor}, step, extent.steps)"
+            )
             methods[f"compute({first})"] = self.compute(phase)
-            methods[f"finish({first})"] = self.finish(phase)
+            methods[f"finish({first}, bool exists)"] = self.finish(phase)
             if number < len(self.layout.exchanges):
                 methods[f"send({first}, Turn turn)"] = self.send(number)
-                methods[f"receive({first}, Turn turn)"] = self.receive(number)
-        definitions = [_braced(f"RF_INLINE void {head}", body) for head, body in methods.items()]
+                methods[f"collect({first}, Turn turn)"] = self.collect(number)
+                methods[f"receive({first}, const char* inbox)"] = self.receive(number)
+        definitions = [_braced(f"RF_INLINE auto {head}", body) for head, body in methods.items()]
         return _braced("struct Step", [*self.members(), *definitions]) + ";"
 
     def members(self) -> Iterator[str]:
@@ -164,13 +170,13 @@ class _Writer:
         yield from self.advance(phase.reads, "FETCHED_STEPS")
 
     def compute(self, phase: Phase) -> Iterator[str]:
-        yield from self.for_reads(phase, "widen({cursor}, {vector})")
+        yield from self.for_reads(phase, "widen({vector})")
         yield from map(self.apply, phase.urgent)
 
     def finish(self, phase: Phase) -> Iterator[str]:
         yield from map(self.apply, phase.deferred)
         for write in phase.writes:
-            arguments = f"{_vectors(write.operand)}, {write.target.offset}"
+            arguments = f"{_vectors(write.operand)}, {write.target.offset}, exists"
             yield f"{self.cursor_of[write]}.write({arguments});"
         yield from self.advance(phase.writes)
 
@@ -195,11 +201,24 @@ class _Writer:
         if sent:
             yield f"link.post(turn, {self.layout.exchanges[number].received_bytes});"
 
-    def receive(self, number: int) -> Iterator[str]:
+    def collect(self, number: int) -> Iterator[str]:
         sent, exchange = self.layout.phases[number].sent, self.layout.exchanges[number]
-        if sent:
-            sizes = f"{exchange.common_bytes}, {exchange.own_bytes}"
-            yield f"const char* inbox = link.collect<{sizes}>(turn);"
+        sizes = f"{exchange.common_bytes}, {exchange.own_bytes}"
+        yield f"const char* inbox = {f'link.collect<{sizes}>(turn)' if sent else 'nullptr'};"
+        if products := self.passing_sums(number):
+            yield from (f"{self.name(product)}.multiply(link);" for product in products)
+            yield "link.arrive();"
+        yield "return inbox;"
+
+    def passing_sums(self, number: int) -> list[Product]:
+        """The products of a phase whose sums take an exchange of their own."""
+        sent = self.layout.phases[number].sent if self.layout.passes_sums else []
+        return [operation for operation in sent if isinstance(operation, Product)]
+
+    def receive(self, number: int) -> Iterator[str]:
+        sent = self.layout.phases[number].sent
+        if self.passing_sums(number):
+            yield "link.wait();"
         for operation in sent:
             results = _vectors(*operation.results)
             if isinstance(operation, Product):

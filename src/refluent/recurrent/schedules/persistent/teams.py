@@ -85,6 +85,7 @@ class Layout(ABC):
     Attributes:
         headers: The `.cuh` files that say how it reads sequences, links threads and multiplies.
         link: The C++ class of the team's link.
+        passes_sums: Whether products take a second exchange, for their sums.
         reductions_at: Where each reduction's partial results lie in an inbox.
         packed_bytes, pack_blocks: The size of the rearranged weights, and of the launch for that.
         mailbox_bytes: The global memory through which a team exchanges data.
@@ -92,7 +93,7 @@ class Layout(ABC):
     """
 
     headers: tuple[str, ...]
-    link = "Link"
+    link, passes_sums = "Link", False
     architecture: ClassVar[str | None] = None  # If its code is for one kind of chip alone.
     products: Mapping[Product, PlacedProduct]
     shared_bytes = packed_bytes = pack_blocks = mailbox_bytes = 0

@@ -117,8 +117,8 @@ template <class T, int Width> struct Cursor : Slice<Width> {
     EACH(n, Width) vector[n] = has(n) ? rf_widen(*at(offset, n)) : 0;
   }
 
-  RF_INLINE void write(const Vector<Width>& vector, int offset) const {
-    EACH(n, Width) write_if(has_row && this->has_feature(n), at(offset, n), vector[n]);
+  RF_INLINE void write(const Vector<Width>& vector, int offset, bool wanted = true) const {
+    EACH(n, Width) write_if(wanted && has_row && this->has_feature(n), at(offset, n), vector[n]);
   }
 
  private:

@@ -12,9 +12,9 @@ from collections.abc import Sequence as Tensors
 import torch
 
 from refluent.backends.base import Device, Launch
-from refluent.compiler.builder import Builder
+from refluent.compiler.builder import Builder, launch_bounds
 from refluent.compiler.dtypes import I64
-from refluent.compiler.ir import BLOCK, BLOCK_SIZE, THREAD, Array, Const, Function, Value
+from refluent.compiler.ir import Array, Const, Function, Value
 from refluent.compiler.pipeline import lower
 from refluent.compiler.sizes import round_up
 from refluent.recurrent.program import StepProgram
@@ -30,15 +30,6 @@ def table_size(program: StepProgram) -> int:
 
 def table_array(size: int) -> Array:
     return Array("table", I64, (Const(I64, size),))
-
-
-def launch_bounds(threads: int, blocks_per_row: int) -> dict[Value, tuple[int, int]]:
-    """What the compiler may assume of a launch of `(B, blocks_per_row)` blocks of `threads`."""
-    bounds: dict[Value, tuple[int, int]] = dict.fromkeys(BLOCK_SIZE, (1, 1))
-    bounds[BLOCK_SIZE[0]] = threads, threads
-    bounds[THREAD[0]] = 0, threads - 1
-    bounds[BLOCK[1]] = 0, blocks_per_row - 1
-    return bounds
 
 
 def write_table(backend: Device, table: torch.Tensor, entries: Tensors[int]) -> None:

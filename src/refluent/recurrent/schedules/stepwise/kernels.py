@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import torch
 
+from refluent.compiler.builder import launch_bounds
 from refluent.compiler.dtypes import I64, DType
 from refluent.compiler.ir import (
     BLOCK,
@@ -32,7 +33,6 @@ from refluent.recurrent.program import Map, PerFeature, RowReduce, Segment, Sequ
 from refluent.recurrent.schedules.stages import Sweep
 from refluent.recurrent.schedules.stepwise.addresses import (
     ENTRIES,
-    launch_bounds,
     table_array,
     table_size,
 )

@@ -23,8 +23,11 @@ template <class T, int Width, int Offset, int Number> struct Fetched {
     }
   }
 
-  RF_INLINE void pick(int step) { now = landed(u32(step) % FETCHED_STEPS); }
-  RF_INLINE void widen(const Cursor<T, Width>&, Vector<Width>& vector) const { vector[0] = now; }
+  RF_INLINE void pick(const Cursor<T, Width>&, int step, int) {
+    now = landed(u32(step) % FETCHED_STEPS);
+  }
+
+  RF_INLINE void widen(Vector<Width>& vector) const { vector[0] = now; }
 
  private:
   static constexpr int EACH_LOADS = FETCHED_STEPS / REPLICAS;

@@ -101,7 +101,9 @@ class BlockLayout(Layout):
             self.pack_blocks = max(self.pack_blocks, product.all_quads)
         # A layer of a wavefront lags by twice as many steps.
         self.fetched_steps = 4 if program.reads_relayed else 8
-        self.unrolled_steps = self.fetched_steps
+        # Its layers share processors, whose instruction caches would not hold them all unrolled.
+        is_layer = program.reads_relayed or program.writes_relayed
+        self.unrolled_steps = 1 if is_layer else self.fetched_steps
         fetched = len(self.fetched_vectors())
         self.landed_at = 2 * self.exchanges[-1].common_bytes
         landed = 4 * fetched * self.fetched_steps * team.threads // team.replicas

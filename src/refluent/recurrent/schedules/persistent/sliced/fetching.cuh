@@ -16,9 +16,9 @@ template <class T, int Width, int Offset, int Number> struct Fetched {
     }
   }
 
-  RF_INLINE void pick(int) {}
+  RF_INLINE void pick(const Cursor<T, Width>&, int, int) {}
 
-  RF_INLINE void widen(const Cursor<T, Width>&, Vector<Width>& vector) const {
+  RF_INLINE void widen(Vector<Width>& vector) const {
     EACH(n, Width) vector[n] = from_bits((const T*)nullptr, now[n]);
   }
 

@@ -137,7 +137,7 @@ class TiledLayout(Layout):
     """It lacks the products that do not fit. The team keeps only the blocks that have work."""
 
     headers = ("tiled/fetching", "grid_link", "reductions", "tiled/products")
-    architecture = "sm_90a"
+    architecture, passes_sums = "sm_90a", True
     products: dict[Product, TiledProduct]
 
     def __init__(self, program: StepProgram, phases: list[Phase], team: Team, chip: Chip) -> None:

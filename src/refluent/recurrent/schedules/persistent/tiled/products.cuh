@@ -36,13 +36,13 @@ template <class Shape> struct TiledProduct {
      ...);
   }
 
+  RF_INLINE void multiply(Link& link) {
+    if (has_tile()) multiply_tile(link.memory() + Shape::OPERANDS_AT, sums_of(link));
+  }
+
   template <int... Widths>
   RF_INLINE void receive(Link& link, const char*, Vector<Widths>&... results) {
-    float* sums = (float*)(link.memory() + Shape::SUMS_AT);  // [SPLITS][ROWS][ALL_OUTPUTS]
-    if (has_tile()) multiply(link.memory() + Shape::OPERANDS_AT, sums);
-    link.arrive();
-    link.wait();
-    const float* own = sums + own_row() * ALL_OUTPUTS;
+    const float* own = sums_of(link) + own_row() * ALL_OUTPUTS;
     ((add_up(own, results), own += padded(Widths, OUTPUT_GRAIN)), ...);
   }
 
@@ -58,6 +58,8 @@ template <class Shape> struct TiledProduct {
   static RF_INLINE bool has_tile() {
     return Shape::TILES * SPLITS == BLOCKS || own_block() < Shape::TILES * SPLITS;
   }
+  // Floats [SPLITS][ROWS][ALL_OUTPUTS].
+  static RF_INLINE float* sums_of(Link& link) { return (float*)(link.memory() + Shape::SUMS_AT); }
   static RF_INLINE int own_split() { return own_block() % SPLITS; }
 
   // A step's `n`th chunk has barrier `n`. The one after those is for the first weights.
@@ -94,7 +96,7 @@ template <class Shape> struct TiledProduct {
   }
 
   // Each of the two warpgroups takes half of the outputs, in bands of 64.
-  RF_INLINE void multiply(const char* operands, float* all_sums) {
+  RF_INLINE void multiply_tile(const char* operands, float* all_sums) {
     constexpr int BANDS = OUTPUTS / 128;
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), first_output = warp / 4 * 64 * BANDS;
     const bool is_first_lane = threadIdx.x % 32 == 0;
