@@ -91,13 +91,14 @@ def compare(name, model, dtype):
 
 
 def padding(dtype):
-    """Rows of random lengths, half of whose steps are padding, beside full ones. Both as graphs."""
+    """Rows of random lengths, half of whose steps are padding, beside full ones, called plainly."""
     (layer, _), data = layers_of(PADDED, dtype), data_of(PADDED, dtype)
     lengths = torch.linspace(1, PADDED.steps, PADDED.batch).round().long()
-    masks = {"padded": {"lengths": lengths[torch.randperm(PADDED.batch)].cuda()}, "full": {}}
-    steps = {name: graphed(training_step(layer, *data, **x)) for name, x in masks.items()}
-    padded, full = milliseconds(steps, "cuda").values()
-    print_row(_name(dtype), padded, full, padded / full)
+    lengths = lengths[torch.randperm(PADDED.batch)]
+    masks = {"host": {"lengths": lengths}, "gpu": {"lengths": lengths.cuda()}, "full": {}}
+    steps = {name: training_step(layer, *data, **x) for name, x in masks.items()}
+    *padded, full = milliseconds(steps, "cuda").values()
+    print_row(_name(dtype), full, *(time / full for time in padded))
 
 
 def _pair(values, form=".3g"):
@@ -128,7 +129,7 @@ def main():
             graphs, plain = map(statistics.geometric_mean, zip(*ratios, strict=True))
             print_row("geometric mean", _name(dtype), "", "", graphs, "", plain, "", "")
     if "padding" in parts:
-        print_header("dtype", "half padding, ms", "full, ms", "ratio")
+        print_header("dtype", "full, ms", "share with lengths on the host", "on the GPU")
         for dtype in dtypes:
             padding(dtype)
 

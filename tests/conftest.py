@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-pytest_plugins = ["support.cross_compiling"]
+pytest_plugins = ["support.cross_compiling", "support.other_gpus"]
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 

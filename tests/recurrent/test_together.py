@@ -125,7 +125,7 @@ def test_only_the_outputs_pass_between_layers(planned_for_a_gpu):
 
 def needs(schedule, layer, xs):
     if (found := layer.explain(xs)).schedule != schedule:
-        assert torch.cuda.get_device_capability() < (9, 0) or "refuses" in found.reason, found
+        assert device_for(xs.device).capability < (9, 0) or "refuses" in found.reason, found
         pytest.skip(found.reason)
 
 
@@ -386,3 +386,40 @@ def test_a_launch_that_does_not_fit_gives_way_to_the_next_schedule(gpu, monkeypa
     started[0].sum().backward()
     assert_all_close(results_of(ours, xs), results_of(theirs, xs), 2e-3)
     assert ours.explain(xs).schedule == "stepwise"
+
+
+@pytest.mark.parametrize("is_stock", [True, False])
+def test_a_call_that_was_warmed_up_folded_can_be_captured(gpu, folds, is_stock):
+    layer = (rf.GRU(3, 11) if is_stock else rf.Recurrence(nn.GRUCell(3, 11))).to(gpu)
+    xs, lengths = each(torch.Tensor.cuda, padded(gpu))
+
+    def step():
+        ys = layer(xs, lengths=lengths)[0]
+        return [ys.detach(), *torch.autograd.grad(ys.sum(), list(layer.parameters()))]
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = step()
+    lengths.clamp_(max=3)
+    graph.replay()
+    assert_all_close(results, step(), 2e-3)
+    assert folds
+
+
+def test_a_green_context_gives_the_right_results(gpu, monkeypatch):
+    from torch.cuda.green_contexts import GreenContext
+
+    monkeypatch.setattr(cache, "_entries", type(cache._entries)())
+    monkeypatch.setattr(node, "_families", {})
+    ours, theirs = stock_pair("LSTM", 64, 1024, device=gpu, dtype=torch.half)
+    xs, busy = torch.randn(8, 32, 64, device=gpu).half(), torch.randn(4096, 4096, device=gpu)
+    expected = results_of(theirs, xs)
+    torch.cuda.synchronize()
+    part = GreenContext.create(num_sms=16, device_id=0)
+    part.set_context()
+    try:
+        busy @ busy  # A launch outside the context would overtake this.
+        assert_all_close(results_of(ours, xs.clone()), expected, 3e-3)
+    finally:
+        torch.cuda.synchronize()
+        part.pop_context()

@@ -11,7 +11,7 @@ from refluent.recurrent.arguments import Arguments
 from refluent.recurrent.cell import Cell, Cells
 from refluent.recurrent.engine import Engine, Explanation, Options, explain, explain_plan
 from refluent.recurrent.errors import RecurrenceError, Unfusable
-from refluent.recurrent.folding import Fold, fold_for, may_fold
+from refluent.recurrent.folding import Fold, fold_for, may_fold, prepare_for_capture
 from refluent.recurrent.sequences import Sequences
 from refluent.recurrent.together import Job
 
@@ -22,6 +22,14 @@ _MANY_WEIGHTS = 1 << 20
 
 
 def run(engine: Engine, cell: Cell, arguments: Arguments, options: Options) -> tuple[Any, Any]:
+    def run_one(index: int | None, own: Cell, sequences: Sequences) -> tuple[Any, Any]:
+        return engine.of_layer(index).run(own, sequences, options)
+
+    def run_unfolded(sequences: Sequences) -> tuple[Any, Any]:
+        is_list = type(cell.function) is Cells
+        results = together.run_wavefront(Job(engine, cell, sequences), options) if is_list else None
+        return results or in_turn(run_one, cell, sequences)
+
     if fold := fold_of(engine, cell, arguments, options):
 
         def run_folded(index: int | None, own: Cell, sequences: Sequences) -> tuple[Any, Any]:
@@ -29,14 +37,14 @@ def run(engine: Engine, cell: Cell, arguments: Arguments, options: Options) -> t
             return together.run_folded(jobs, fold, options)[0]
 
         try:
-            ys, state = in_turn(run_folded, cell, fold.folded(arguments.unmasked))
-            return fold.unfolded(ys), state
+            ys, state = in_turn(run_folded, cell, fold.folded(given := arguments.unmasked))
         except Unfusable:
             engine.can_fold = False
-    job = Job(engine, cell, arguments.sequences())
-    if type(cell.function) is Cells and (results := together.run_wavefront(job, options)):
-        return results
-    return in_turn(lambda n, own, given: engine.of_layer(n).run(own, given, options), *job[1:])
+        else:
+            if (lengths := arguments.lengths_to_fold()) is not None and lengths.is_cuda:
+                prepare_for_capture(run_unfolded, given, options, engine.prepared)
+            return fold.unfolded(ys), state
+    return run_unfolded(arguments.sequences())
 
 
 def explain_all(job: Job, options: Options) -> Explanation:

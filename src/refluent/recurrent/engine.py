@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -89,6 +89,7 @@ class Engine:
         self._warned: set[str] = set()
         self._misses = self._misses_together = 0
         self.can_fold = True  # Until a layer turns out to have no plan for that.
+        self.prepared: set[Hashable] = set()  # See `prepare_for_capture`.
         self._of_layers: dict[int, Engine] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:

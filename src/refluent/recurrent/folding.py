@@ -12,16 +12,18 @@ It pays where the batch is more than the device can run at once. The host must k
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from refluent.backends import device_for
 from refluent.compiler.sizes import ceil_div, round_up
-from refluent.recurrent import nests
+from refluent.recurrent import modes, nests
 from refluent.recurrent.errors import Unfusable
 from refluent.recurrent.fused import needs_plain_backward
 from refluent.recurrent.gathering import gather_rows
@@ -88,6 +90,28 @@ def fold_for(x: Tensor, lengths: Tensor, weights: int) -> FoldTable | None:
     counts = {min(max(2, fitting), _MOST_IN_ONE), 2}
     least, count = min((work(count), count) for count in counts)
     return _table(values, order, count, x) if least <= _WORTHWHILE * steps * batch else None
+
+
+def prepare_for_capture(
+    run: Callable[[Sequences], Any], given: Sequences, key: Hashable, prepared: set[Hashable]
+) -> None:
+    """Has `run` take two steps without folding, unless it is `prepared` for such a call.
+
+    Lengths on a GPU may be meant for a CUDA graph, which cannot read them, and so cannot fold. But
+    nothing can be planned during a capture, and the calls that warm up for it are folded.
+    """
+    (x, *_), tensors = given.inputs, nests.tensors_of((given.inputs, given.state))
+    outline = [(t.shape[1:], t.dtype, t.requires_grad) for t in tensors]
+    if (key := (key, x.device, modes.settings(x.device), *outline)) not in prepared:
+        live = x.new_ones(x[:2].shape[:2], dtype=torch.bool)
+        # Neither the random numbers nor a caller's hooks may notice it.
+        with torch.random.fork_rng([x.device]), saved_tensors_hooks(_nothing, _nothing):
+            run(replace(given, inputs=[t[:2] for t in given.inputs], live=live))
+        prepared.add(key)
+
+
+def _nothing(_: Any) -> Any:
+    return None
 
 
 def _snake(items: np.ndarray, count: int) -> np.ndarray:

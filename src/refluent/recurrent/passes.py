@@ -60,7 +60,12 @@ class Passes:
         approximate = bool(weights) and _is_all_half_precision(plan)
         in_layers = not plan.signature.is_for_cpu and ways == 1
         programs = [assemble(step, in_layers) for step in steps]
-        self._programs = [x.with_settings(approximate=approximate, ways=ways) for x in programs]
+        # In a stock layer, every activation feeds a product. A user's may lead elsewhere.
+        settings = {
+            "approximate": approximate,
+            "approximate_with_tf32": plan.signature.follows_cudnn,
+        }
+        self._programs = [x.with_settings(**settings, ways=ways) for x in programs]
         self._forced = forced
         tf32 = self._allows_tf32()
         self._choices = {tf32: self._choose(tf32)}

@@ -195,6 +195,7 @@ class StepProgram:
         reverse: Whether time runs from T - 1 down to 0.
         allow_tf32: Whether products with float32 weights may round their factors to TF32.
         approximate: Whether maps may use functions that are only as accurate as float16.
+        approximate_with_tf32: Whether they may do so wherever the products are rounded to TF32.
         ways: With 2, a run takes two sets of tensors, and for the second time runs the other way.
         layers: If it is a stack, the same work as several programs, each of which needs nothing of
             those after it. They have one more tensor, a `Relay` of `relay_width` features.
@@ -207,6 +208,7 @@ class StepProgram:
     reverse: bool = False
     allow_tf32: bool = False
     approximate: bool = False
+    approximate_with_tf32: bool = False
     ways: int = 1
     layers: tuple[StepProgram, ...] = ()
     relay_width: int = 0

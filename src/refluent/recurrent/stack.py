@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,13 +27,14 @@ from refluent.recurrent.engine import (
     explain_plan,
 )
 from refluent.recurrent.errors import FusionError, RecurrenceError, Unfusable
-from refluent.recurrent.folding import Fold, FoldTable, fold_for
+from refluent.recurrent.folding import Fold, FoldTable, fold_for, prepare_for_capture
 from refluent.recurrent.schedules import vendor
 from refluent.recurrent.schedules.loop import run_loop
 from refluent.recurrent.schedules.vendor import Weights
 from refluent.recurrent.sequences import Sequences
 
 _Calls = list[tuple[Cell, Sequences]]
+_prepared: set[Hashable] = set()
 
 
 @dataclass
@@ -57,6 +59,7 @@ class Stack:
         arguments, weights = self._arguments(weights, *given)
         x, lengths = arguments.unmasked.inputs[0], arguments.lengths_to_fold()
         if lengths is not None and (table := self.fold_table(weights[0][1], x, lengths)):
+            self._prepare_for_capture(arguments, weights, lengths)
             with contextlib.suppress(Unfusable, ToolchainError):
                 return self._run_folded(arguments, weights, table)
         with modes.without_autocast(x.device):
@@ -82,6 +85,16 @@ class Stack:
         """For a recurrent `weight`, and an input that has time first."""
         has_own_way = self.schedule in ("vendor", "loop", *choice.WHOLE_ONLY)
         return None if has_own_way else fold_for(x, lengths, weight.numel())
+
+    def prepare_for_capture(self, weights: Any, input: Tensor, hx: Any, lengths: Tensor) -> None:
+        self._prepare_for_capture(*self._arguments(weights, input, hx), lengths)
+
+    def _prepare_for_capture(self, arguments: Arguments, weights: Weights, lengths: Tensor) -> None:
+        if lengths.is_cuda:
+            key = *vars(self).values(), *[x.requires_grad for own in weights for x in own]
+            with modes.without_autocast(lengths.device):
+                run = functools.partial(self._run, weights=weights)
+                prepare_for_capture(run, arguments.unmasked, key, _prepared)
 
     def run_folded(self, weights: Any, input: Tensor, hx: Any, table: FoldTable) -> tuple[Any, Any]:
         """As `run`, with the table of its lengths. It has nothing to fall back on."""

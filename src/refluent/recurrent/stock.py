@@ -50,7 +50,7 @@ class StockLayer(nn.RNNBase):
         if is_eager and reset_state is None and node.can_replay():
             if resets is None and (table := self._fold_table(input, lengths)):
                 with contextlib.suppress(Unfusable, ToolchainError):
-                    return self._as_one_node(input, hx, None, None, table)
+                    return self._as_one_node(input, hx, lengths, None, table)
             return self._as_one_node(input, hx, lengths, resets)
         if isinstance(input, fx.Proxy):
             return self._call_in_fx_graph(input, hx, lengths, resets, reset_state)
@@ -78,13 +78,16 @@ class StockLayer(nn.RNNBase):
         state = hx if is_pair else () if hx is None else (hx,)
         masks = (
             []
-            if lengths is None and resets is None
+            if table or (lengths is None and resets is None)
             else [x for x in (lengths, resets) if x is not None]
         )
         tensors = [*table, input, *state, *masks, *private.recurrent_weights(self)]
-        given = lengths is not None, resets is not None, len(table)
+        given = lengths is not None and not table, resets is not None, len(table)
         key = self._settings(input), is_pair, len(state), *given
-        results = node.replay(key, tensors) or node.record(key, partial(_run_flat, *key), tensors)
+        if not (results := node.replay(key, tensors)):
+            if table:
+                Stack(*key[0]).prepare_for_capture(self.all_weights, input, hx, lengths)
+            results = node.record(key, partial(_run_flat, *key), tensors)
         ys, *ends = results[0]
         return ys, tuple(ends) if len(ends) > 1 else ends[0]
 

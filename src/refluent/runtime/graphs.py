@@ -26,7 +26,10 @@ from refluent.runtime.script import Attempt
 
 _FEWEST_LAUNCHES = 5  # With its copies, a graph takes three.
 _FIRST_PATIENCE, _MOST_VARIANTS = 8, 8
-_MOST_BYTES, _MOST_BYTES_IN_ALL = 32 << 20, 256 << 20
+# A graph keeps its memory, and copies take time. So its bytes are limited by the launches that it
+# saves, and by shares of the GPU's memory for one graph and for all.
+_BYTES_ANYWAY, _BYTES_FOR_A_LAUNCH = 32 << 20, 8 << 20
+_SHARE_FOR_ONE, _SHARE_FOR_ALL = 1 / 256, 1 / 64
 # Overlapping holds memory for longer, and larger products fill a GPU by themselves.
 _MOST_OVERLAPPED_BYTES = 256 << 20
 # Threads that are known to leave the GPU alone, by their classes' packages and by their names.
@@ -50,8 +53,10 @@ def generate_with_graphs(record: Record, example: Sequence[Any]) -> Attempt:
         return plain
     can_capture = len(devices) == 1 and all(map(_can_capture, record.steps))
     usual = plain
-    if can_capture and size <= _MOST_BYTES and launches_in(record) >= _FEWEST_LAUNCHES:
-        usual = _Graphed(record, plain, size, gpus[0]).attempt
+    launches, memory = launches_in(record), torch.cuda.get_device_properties(gpus[0]).total_memory
+    most = max(_BYTES_ANYWAY, min(launches * _BYTES_FOR_A_LAUNCH, memory * _SHARE_FOR_ONE))
+    if can_capture and size <= most and launches >= _FEWEST_LAUNCHES:
+        usual = _Graphed(record, plain, size, gpus[0], (most, memory * _SHARE_FOR_ALL)).attempt
     suits = generate(Record(record.inputs, record.guards, [], can_capture or None), example)
     overlapped = functools.cache(lambda: generate_overlapped(record, gpus[0]))
     is_capturing = torch.cuda.is_current_stream_capturing
@@ -72,7 +77,17 @@ def _can_capture(step: Step) -> bool:
 
 
 class _Graphed:
-    def __init__(self, record: Record, plain: Attempt, size: int, device: torch.device) -> None:
+    """`limits` are the most bytes for one of its graphs, and for all graphs together."""
+
+    def __init__(
+        self,
+        record: Record,
+        plain: Attempt,
+        size: int,
+        device: torch.device,
+        limits: tuple[float, float],
+    ) -> None:
+        self.limits = limits
         self.record, self.plain, self.size, self.device = record, plain, size, device
         self.variants: list[Attempt] = []
         self.misses, self.patience = 0, _FIRST_PATIENCE
@@ -96,7 +111,7 @@ class _Graphed:
         }
         copied = [_flat(x) for x in tensors if x not in fixed]
         size = self.size + sum(x.shape[0] * x.buffer.dtype.itemsize for x in copied)
-        has_room = size <= _MOST_BYTES and size + sum(x.size for x in _graphs) <= _MOST_BYTES_IN_ALL
+        has_room = size <= self.limits[0] and size + sum(x.size for x in _graphs) <= self.limits[1]
         if not (has_room and _is_alone() and torch.cuda.current_device() == self.device.index):
             return
         results = [_flat(x) for x in dict.fromkeys(buffers_in(record.results))]

@@ -33,6 +33,7 @@ SIGNATURES: Signatures = {
     **{ours: (theirs, ARGUMENTS[ours]) for ours, theirs in _NAMES.items()},
     "get_context": ("cuCtxGetCurrent", [POINTER(c_void_p)]),
     "set_context": ("cuCtxSetCurrent", [c_void_p]),
+    "context_device": ("cuCtxGetDevice", [POINTER(c_int)]),
     "primary_context": ("cuDevicePrimaryCtxRetain", [POINTER(c_void_p), c_int]),
     "describe": ("cuGetErrorString", [c_int, POINTER(c_char_p)]),
     "set_function_attribute": ("cuFuncSetAttribute", [c_void_p, c_int, c_int]),
@@ -88,6 +89,9 @@ class CudaDriver(Driver):
 
     def context_of(self, index: int) -> int:
         return self.get("primary_context", c_void_p, index)
+
+    def is_part_of(self, index: int) -> bool:
+        return self.get("context_device", c_int) == index
 
     def explain(self, status: int) -> str:
         text = c_char_p()

@@ -59,14 +59,22 @@ template <class T> RF_INLINE void store_if(bool wanted, T* target, T x) {
   if constexpr (sizeof(T) == 4) RF_STORE_IF("u32", "r");
 }
 
-// For a word that another running kernel writes or reads.
-RF_INLINE u32 load_relaxed(const u32* source, bool wanted) {
+// For words that another running block writes or reads.
+RF_INLINE u32 load_relaxed(const u32* source) {
   u32 bits;
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %2, 0; mov.u32 %0, 0; @p ld.relaxed.gpu.global.u32 %0, [%1]; }"
-      : "=r"(bits)
-      : "l"(source), "r"(u32(wanted)));
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(bits) : "l"(source));
   return bits;
+}
+
+RF_INLINE void reload_relaxed(u32& bits, const u32* source, bool wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.relaxed.gpu.global.u32 %0, [%1]; }"
+               : "+r"(bits)
+               : "l"(source), "r"(u32(wanted)));
+}
+
+RF_INLINE void store_two_relaxed(u32* target, u32 first, u32 second) {
+  asm volatile("st.relaxed.gpu.global.v2.u32 [%0], {%1, %2};" ::"l"(target), "r"(first),
+               "r"(second));
 }
 
 RF_INLINE void store_relaxed_if(bool wanted, u32* target, u32 bits) {

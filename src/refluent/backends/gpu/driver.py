@@ -50,6 +50,10 @@ class Driver(Library, ABC):
     def context_of(self, index: int) -> int:
         """What `set_context` takes to select the GPU that PyTorch knows by `index`."""
 
+    def is_part_of(self, index: int) -> bool:
+        """Whether the current context, which is not `context_of(index)`, is on that GPU too."""
+        return False
+
     @contextmanager
     def using(self, context: int) -> Iterator[None]:
         """Selects a GPU for a while. Autograd's threads may start with none."""

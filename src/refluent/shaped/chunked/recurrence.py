@@ -16,6 +16,7 @@ from torch import Tensor
 
 from refluent import _torch_private as private
 from refluent import runtime
+from refluent.backends import device_for
 from refluent.runtime.node import gradients_of, saved_by
 from refluent.shaped.chunked.coefficients import ChunkOptions, Coefficients
 from refluent.shaped.chunked.products import by_products
@@ -31,7 +32,7 @@ def has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
     """Triton comes with PyTorch's GPU builds for Linux. Its bfloat16 needs Ampere, or AMD."""
     if device.type != "cuda" or dtype != torch.float32 or not importlib.util.find_spec("triton"):
         return False
-    return torch.cuda.get_device_capability(device) >= (8, 0)
+    return getattr(device_for(device), "capability", (8, 0)) >= (8, 0)
 
 
 def run_recurrence(given: Coefficients, state: Tensor, options: ChunkOptions, scan: Scan) -> Any:

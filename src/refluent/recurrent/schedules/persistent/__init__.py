@@ -8,7 +8,7 @@ how a team shares a product:
 |---|---|---|
 | `block` | `block` | a row of its own, and all the weights in registers |
 | `sliced` | `cluster`, `grid` | a slice of the features of 8 or 16 rows, and their weights |
-| `tiled` | `tiled` | a tile of the weights, which it multiplies with up to 256 rows |
+| `tiled` | `tiled` | a tile of the weights, which it multiplies with up to 192 rows |
 
 `wavefront` runs the layers of a stack at once, each on one of the first two.
 """

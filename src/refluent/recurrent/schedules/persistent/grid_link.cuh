@@ -32,26 +32,19 @@ struct Link {
     *(Words<Count>*)(mailbox(turn) + route.offset + further) = words;
   }
 
-  // The two halves of a barrier for the whole team.
-  RF_INLINE void arrive() {
+  // Ends this block's sending.
+  RF_INLINE void post(Turn, int) {
     __syncthreads();
     if (threadIdx.x == 0) increment_releasing(counter());
   }
 
-  RF_INLINE void wait() {
-    arrivals += BLOCKS;
+  template <int CommonBytes, int OwnBytes> RF_INLINE const char* collect(Turn turn) {
     if (threadIdx.x == THREADS - 1) {
-      while (!(i32(load_acquiring(counter()) - arrivals) >= 0)) {
+      const u32 everyone = (turn + 1) * BLOCKS;
+      while (!(i32(load_acquiring(counter()) - everyone) >= 0)) {
       }  // The count may wrap.
     }
     __syncthreads();
-  }
-
-  // Ends this block's sending.
-  RF_INLINE void post(Turn, int) { arrive(); }
-
-  template <int CommonBytes, int OwnBytes> RF_INLINE const char* collect(Turn turn) {
-    wait();
     char* inbox = shared_memory() + INBOXES_AT;
     if constexpr (CommonBytes + OwnBytes > 0) {
       start_copies<CommonBytes>(inbox, mailbox(turn));
@@ -65,7 +58,6 @@ struct Link {
 
  private:
   Workspace workspace;
-  u32 arrivals;
 
   static RF_INLINE int team() { return own_team() * WAYS + own_way(); }
   RF_INLINE u32* counter() const { return (u32*)(workspace.counters + team() * COUNTER_BYTES); }

@@ -82,12 +82,12 @@ class LoadedLayout:
                 weights = [
                     x if keep else 0 for x, keep in zip(fields, self._of_weights, strict=True)
                 ]
-                packs.append((self._pack, grid, block, 0, (*places, 0, cleared, *weights)))
+                packs.append((self._pack, grid, block, 0, (*places, 0, cleared, 0, *weights)))
             for number, first in enumerate(starts):
                 end = min(batch, first + starts.step)
                 counters = runtime.address(memory, packed + mailboxes + number * counter_bytes)
                 grid = (ceil_div(end - first, team.rows) * team.blocks, team.ways, 1)
-                arguments = (*places, counters, 0, *fields, steps, first, end)
+                arguments = (*places, counters, 0, number * steps, *fields, steps, first, end)
                 loops.append((self._run, grid, block, layout.shared_bytes, arguments))
         return packs, loops, workspaces
 
@@ -114,7 +114,7 @@ def _axes_of(kind: TensorKind) -> tuple[int | None, int]:
 
 def parameters_of(layout: Layout) -> list[str]:
     """The formats of `Workspace`, `Ways` and `Extent`. The packing kernel has no `Extent`."""
-    return ["QQQq", "".join(map(_format_of, layout.program.tensors)) * layout.team.ways, "iii"]
+    return ["QQQqq", "".join(map(_format_of, layout.program.tensors)) * layout.team.ways, "iii"]
 
 
 def _format_of(kind: TensorKind) -> str:

@@ -67,9 +67,11 @@ class _Writer:
         return declared("constexpr", (values | layout.constants()).items())
 
     def map_functions(self) -> Iterator[str]:
-        # Beside products in TF32, nobody could tell the fast sigmoid from the exact one.
-        few = ("sigmoid",) if self.program.allow_tf32 else ()
-        approximate = APPROXIMATIONS if self.program.approximate else few
+        program, is_rounded = self.program, self.program.allow_tf32 and self.layout.team.rows > 1
+        # The fast sigmoid is still hundreds of times more accurate than TF32.
+        few = ("sigmoid",) if program.allow_tf32 else ()
+        is_rough = program.approximate or (program.approximate_with_tf32 and is_rounded)
+        approximate = APPROXIMATIONS if is_rough else few
         for operation, number in self.numbers.items():
             if isinstance(operation, Map):
                 function = lower_scalar(operation.function)
@@ -205,20 +207,12 @@ class _Writer:
         sent, exchange = self.layout.phases[number].sent, self.layout.exchanges[number]
         sizes = f"{exchange.common_bytes}, {exchange.own_bytes}"
         yield f"const char* inbox = {f'link.collect<{sizes}>(turn)' if sent else 'nullptr'};"
-        if products := self.passing_sums(number):
-            yield from (f"{self.name(product)}.multiply(link);" for product in products)
-            yield "link.arrive();"
+        for product in (x for x in sent if isinstance(x, Product) and self.layout.passes_sums):
+            yield f"{self.name(product)}.multiply(link);"
         yield "return inbox;"
-
-    def passing_sums(self, number: int) -> list[Product]:
-        """The products of a phase whose sums take an exchange of their own."""
-        sent = self.layout.phases[number].sent if self.layout.passes_sums else []
-        return [operation for operation in sent if isinstance(operation, Product)]
 
     def receive(self, number: int) -> Iterator[str]:
         sent = self.layout.phases[number].sent
-        if self.passing_sums(number):
-            yield "link.wait();"
         for operation in sent:
             results = _vectors(*operation.results)
             if isinstance(operation, Product):

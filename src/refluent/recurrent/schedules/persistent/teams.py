@@ -85,7 +85,7 @@ class Layout(ABC):
     Attributes:
         headers: The `.cuh` files that say how it reads sequences, links threads and multiplies.
         link: The C++ class of the team's link.
-        passes_sums: Whether products take a second exchange, for their sums.
+        passes_sums: Whether products `multiply` first, and then `receive` their sums from afar.
         reductions_at: Where each reduction's partial results lie in an inbox.
         packed_bytes, pack_blocks: The size of the rearranged weights, and of the launch for that.
         mailbox_bytes: The global memory through which a team exchanges data.

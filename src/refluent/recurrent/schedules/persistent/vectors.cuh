@@ -55,15 +55,15 @@ template <class T> RF_INLINE float from_bits(const T*, u32 bits) {
 RF_INLINE float from_bits(const relayed*, u32 bits) { return rf_bitcast<float>(bits); }
 
 RF_INLINE u32 load_early(const relayed* source, bool wanted) {
-  return load_relaxed((const u32*)source, wanted);
+  u32 bits = 0;
+  reload_relaxed(bits, (const u32*)source, wanted);
+  return bits;
 }
 
 // What `load_early` gave, once that is the real number.
 template <class T> RF_INLINE u32 arrived(const T*, u32 bits) { return bits; }
 RF_INLINE u32 arrived(const relayed* source, u32 bits) {
-  while (__any_sync(~0u, bits == NOT_YET)) {
-    if (bits == NOT_YET) bits = load_early(source, true);
-  }
+  while (__any_sync(~0u, bits == NOT_YET)) reload_relaxed(bits, (const u32*)source, bits == NOT_YET);
   return bits;
 }
 
@@ -87,10 +87,10 @@ struct Extent {
   int steps, first_row, end_row;
 };
 
-// A launch's own global memory. The packing kernel clears so many bytes from `mailboxes` on.
+// Global memory for a run's launches. The packing kernel clears so many bytes from `mailboxes` on.
 struct Workspace {
   char *packed, *mailboxes, *counters;
-  i64 cleared_bytes;
+  i64 cleared_bytes, earlier_steps;
 };
 
 // A thread's way through the steps of a tensor, for its segments of one width.

@@ -22,15 +22,15 @@ from refluent.recurrent.schedules.persistent.teams import (
 )
 
 _WARPS, _CHUNK_BYTES, _INPUT_GRAIN, _OUTPUT_GRAIN = 8, 128, 64, 32
-_OUTPUTS, _MOST_ROWS, _TEAMS = (128, 256), (32, 64, 128, 256), (1, 2, 3, 4, 6, 8, 12, 16)
-_MOST_SPLITS, _MOST_CHUNKS, _MOST_SUMS = 16, 127, 128
+_OUTPUTS, _MOST_ROWS, _TEAMS = (128, 256), (32, 64, 128, 192), (1, 2, 3, 4, 6, 8, 12, 16)
+_MOST_SPLITS, _MOST_CHUNKS, _MOST_SUMS = 16, 127, 96
 _BARRIER_BYTES, _SLOT_ALIGNMENT = 8 * (_MOST_CHUNKS + 1), 1024
 _OPERAND_BYTES_IN_FLIGHT = 80 << 10  # Enough to cover the latency of the L2 cache.
 _OVERHEAD_REGISTERS, _MOST_SPILLED_REGISTERS = 32, 24
 
 # In cycles, and bytes that a block moves in one.
-_EXCHANGE, _FIRST_CHUNK, _ROW_INSTRUCTION = 2400, 1000, 3
-_COPY_RATE, _SUMS_RATE = 44, 32
+_EXCHANGE, _FIRST_CHUNK, _SUMS_LATENCY, _ROW_INSTRUCTION = 2600, 1300, 1200, 4
+_COPY_RATE, _SUMS_RATE = 34, 30
 
 
 def tiled_layouts(program: StepProgram, chip: Chip, _: bool, batch: int) -> list[Layout]:
@@ -92,7 +92,7 @@ class TiledProduct:
 
         weight_chunk, operand_chunk = outputs * _CHUNK_BYTES, rows * _CHUNK_BYTES
         most = self.chunks
-        wanted = max(2, min(_OPERAND_BYTES_IN_FLIGHT, room // 2) // operand_chunk)
+        wanted = max(2, min(min(_OPERAND_BYTES_IN_FLIGHT, room // 2) // operand_chunk, 8))
         self.weight_slots = min(most, (room - min(most, wanted) * operand_chunk) // weight_chunk)
         self.operand_slots = min(most, (room - self.weight_slots * weight_chunk) // operand_chunk)
         fewest = min(self.weight_slots, self.operand_slots)
@@ -108,7 +108,7 @@ class TiledProduct:
         copying = (self.operand_bytes / self.splits + self.streamed_bytes) / _COPY_RATE
         streaming = chip.cycles_to_stream(self.streamed_bytes * self.blocks * teams)
         passing_sums = 2 * self.sum_bytes / self.blocks / _SUMS_RATE
-        return _EXCHANGE + _FIRST_CHUNK + max(multiplying, copying, streaming) + passing_sums
+        return _FIRST_CHUNK + _SUMS_LATENCY + max(multiplying, copying, streaming) + passing_sums
 
     def shape(self) -> list[str]:
         names = (
@@ -157,7 +157,7 @@ class TiledLayout(Layout):
             product.barriers_at = self.common_bytes + number * _BARRIER_BYTES
             product.slots_at, product.packed_at = self.shared_bytes, self.packed_bytes
             product.operands_at = self.mailbox_bytes
-            product.sums_at = product.operands_at + product.operand_bytes
+            product.sums_at = product.operands_at + 2 * product.operand_bytes
             self.shared_bytes += product.slot_bytes
             self.packed_bytes += product.packed_bytes
             self.mailbox_bytes = product.sums_at + product.sum_bytes
@@ -165,7 +165,7 @@ class TiledLayout(Layout):
             blocks = max(blocks, product.blocks)
         self.team = replace(team, blocks=blocks)
         sums = max((product.registers for product in self.products.values()), default=0)
-        passing = max(sums, 2 * team.per_thread(*self.fetched_vectors()))
+        passing = sums + team.per_thread(*self.fetched_vectors())
         used = _OVERHEAD_REGISTERS + self.lasting_registers() + passing
         self.spare_registers = MOST_REGISTERS - used
 

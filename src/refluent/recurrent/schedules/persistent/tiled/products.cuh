@@ -2,7 +2,8 @@
 //
 // Each of TILES x SPLITS blocks has the weights of OUTPUTS outputs and of CHUNKS chunks of the
 // inputs. A chunk is 128 bytes of each row. The operands reach it through global memory, and its
-// sums go back that way to the threads that have their features. So a product takes two exchanges.
+// sums go back that way to the threads that have their features. The lowest bit of each sum tells
+// an odd step from an even one, so a thread sees by itself when all of its own have come.
 //
 // Shared memory has WEIGHT_SLOTS chunks of weights. If that is not all of them, the steps go up and
 // down the chunks in turn: each begins with those that the one before ended with.
@@ -16,6 +17,7 @@ constexpr __device__ int padded(int width, int grain) { return (width + grain - 
 
 template <class Shape> struct TiledProduct {
   RF_INLINE void open(Workspace workspace) {
+    tag = workspace.earlier_steps % 2;
     packed = workspace.packed + Shape::PACKED_AT + own_block() * i64(CHUNKS * WEIGHT_BYTES);
     if (!has_tile()) return;
     if (threadIdx.x <= CHUNKS) {
@@ -31,19 +33,31 @@ template <class Shape> struct TiledProduct {
 
   template <int... Widths>
   RF_INLINE void send(Link& link, Turn, const Vector<Widths>&... operands) const {
-    char* target = link.memory() + Shape::OPERANDS_AT;
+    char* target = operands_of(link);
     ((send_one(target, operands), target += padded(Widths, INPUT_GRAIN) * ROWS * sizeof(Factor)),
      ...);
   }
 
   RF_INLINE void multiply(Link& link) {
-    if (has_tile()) multiply_tile(link.memory() + Shape::OPERANDS_AT, sums_of(link));
+    tag ^= 1;
+    if (has_tile()) multiply_tile(operands_of(link), sums_of(link));
+    is_odd_step = !is_odd_step;
   }
 
   template <int... Widths>
   RF_INLINE void receive(Link& link, const char*, Vector<Widths>&... results) {
-    const float* own = sums_of(link) + own_row() * ALL_OUTPUTS;
-    ((add_up(own, results), own += padded(Widths, OUTPUT_GRAIN)), ...);
+    constexpr int COUNT = (Slice<Widths>::PER_LANE + ...);
+    const u32* row = sums_of(link) + own_row() * ALL_OUTPUTS;
+    // One word of each split is enough to wait on. The others have then most likely come too.
+    const u32* first = row + own_part() * OUTPUT_GRAIN * COUNT / sizeof...(Widths) % ALL_OUTPUTS;
+    while (is_stale(load_relaxed(first + own_lane() % SPLITS * ROWS * ALL_OUTPUTS) ^ tag)) {
+    }
+    u32 differences;
+    do {
+      const u32* start = row;
+      differences = 0;
+      ((differences |= add_up(start, results), start += padded(Widths, OUTPUT_GRAIN)), ...);
+    } while (is_stale(differences));
   }
 
  private:
@@ -54,12 +68,19 @@ template <class Shape> struct TiledProduct {
   static constexpr int WEIGHT_BYTES = OUTPUTS * CHUNK_BYTES, OPERAND_BYTES = ROWS * CHUNK_BYTES;
   const char* packed;
   bool is_odd_step;
+  u32 tag;
 
   static RF_INLINE bool has_tile() {
     return Shape::TILES * SPLITS == BLOCKS || own_block() < Shape::TILES * SPLITS;
   }
   // Floats [SPLITS][ROWS][ALL_OUTPUTS].
-  static RF_INLINE float* sums_of(Link& link) { return (float*)(link.memory() + Shape::SUMS_AT); }
+  static RF_INLINE u32* sums_of(Link& link) { return (u32*)(link.memory() + Shape::SUMS_AT); }
+
+  // Two copies take turns, since a thread may go on while other tiles still read the operands.
+  RF_INLINE char* operands_of(Link& link) const {
+    return link.memory() + Shape::OPERANDS_AT + is_odd_step * (SPLITS * CHUNKS * OPERAND_BYTES);
+  }
+
   static RF_INLINE int own_split() { return own_block() % SPLITS; }
 
   // A step's `n`th chunk has barrier `n`. The one after those is for the first weights.
@@ -96,7 +117,7 @@ template <class Shape> struct TiledProduct {
   }
 
   // Each of the two warpgroups takes half of the outputs, in bands of 64.
-  RF_INLINE void multiply_tile(const char* operands, float* all_sums) {
+  RF_INLINE void multiply_tile(const char* operands, u32* all_sums) {
     constexpr int BANDS = OUTPUTS / 128;
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), first_output = warp / 4 * 64 * BANDS;
     const bool is_first_lane = threadIdx.x % 32 == 0;
@@ -133,22 +154,34 @@ template <class Shape> struct TiledProduct {
     }
     wait_for_warpgroup_products<0>();
     UNROLLED(band, BANDS) keep_in_registers(sums[band]);
-    is_odd_step = !is_odd_step;
 
     const int lane = threadIdx.x % 32, row = own_split() * ROWS + lane % 4 * 2;
-    float* target = all_sums + (row * ALL_OUTPUTS + own_block() / SPLITS * OUTPUTS + first_output +
-                                threadIdx.x / 32 % 4 * 16 + lane / 4 * 2);
+    const auto tagged = [&](float sum) { return rf_bitcast<u32>(sum) & ~1u | tag; };
+    u32* target = all_sums + (row * ALL_OUTPUTS + own_block() / SPLITS * OUTPUTS + first_output +
+                              threadIdx.x / 32 % 4 * 16 + lane / 4 * 2);
     UNROLLED(band, BANDS) UNROLLED(n, ROWS / 4) {
       const float* pair = sums[band] + n / 2 * 4 + n % 2;
-      *(float2*)(target + (n / 2 * 8 + n % 2) * ALL_OUTPUTS + 64 * band) = {pair[0], pair[2]};
+      store_two_relaxed(target + (n / 2 * 8 + n % 2) * ALL_OUTPUTS + 64 * band, tagged(pair[0]),
+                        tagged(pair[2]));
     }
   }
 
-  template <int Width> static RF_INLINE void add_up(const float* sums, Vector<Width>& vector) {
+  static RF_INLINE bool is_stale(u32 differences) { return __any_sync(~0u, differences & 1); }
+
+  // The lowest bit of what it gives is set if any of the sums was stale.
+  template <int Width> RF_INLINE u32 add_up(const u32* start, Vector<Width>& vector) const {
+    u32 differences = 0;
     EACH(n, Width) {
-      const float* first = sums + (Width == 1 || !vector.has_feature(n) ? 0 : vector.feature(n));
-      vector[n] = combine<Sum, SPLITS, ROWS * ALL_OUTPUTS>(first);
+      const u32* first = start + (Width > 1 && vector.has_feature(n) ? vector.feature(n) : 0);
+      float sums[SPLITS];
+      UNROLLED(split, SPLITS) {
+        const u32 untagged = load_relaxed(first + split * ROWS * ALL_OUTPUTS) ^ tag;
+        differences |= untagged;
+        sums[split] = rf_bitcast<float>(untagged);
+      }
+      vector[n] = combine<Sum, SPLITS, 1>(sums);
     }
+    return differences;
   }
 };
 
