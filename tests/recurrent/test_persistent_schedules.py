@@ -1,5 +1,6 @@
 """The persistent schedules, against the float64 meaning of step programs."""
 
+from dataclasses import replace
 from struct import calcsize
 
 import pytest
@@ -76,7 +77,7 @@ PLACES = [
     (name, target)
     for name, schedule in SCHEDULES.items()
     for target, chip in CHIPS.items()
-    if schedule.capabilities[0] <= chip.capability <= schedule.capabilities[1]
+    if chip.capability >= schedule.capability
 ]
 
 
@@ -174,9 +175,15 @@ def test_any_size_and_batch(schedule, gpu, make, size, batch, precision):
     [(1150, 80, "tf32"), (1150, 80, "float16"), (2048, 128, "bfloat16"), (200, 2500, "float16")],
 )
 @pytest.mark.parametrize("make", [lstm, lstm_backward, layer_norm_lstm], ids=named)
-def test_tiles_whose_weights_stay_or_stream(gpu, make, size, batch, precision):
+@pytest.mark.parametrize("has_warpgroups", [True, False])
+def test_tiles_whose_weights_stay_or_stream(gpu, has_warpgroups, make, size, batch, precision):
     example, tolerance = example_in(precision, make, size)
-    assert example.error(runner_of(TILED, example, gpu), 5, batch, gpu) < tolerance
+    chip = chip_of(device_for(gpu))
+    chip = chip if has_warpgroups else replace(chip, capability=min(chip.capability, (8, 0)))
+    if reason := TILED.refusal_on(example.program, chip):
+        pytest.skip(reason)
+    runner = runner_on(TILED.fastest(example.program, chip, batch), gpu)
+    assert example.error(runner, 5, batch, gpu) < tolerance
 
 
 @pytest.mark.parametrize("size", [7, 40, 64])

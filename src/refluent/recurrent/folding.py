@@ -34,7 +34,7 @@ _WORTHWHILE = 0.8  # The share of the work that may remain, given what the copie
 
 # In multiply-adds: the least work in a call that outweighs the host's part, the work of one step
 # that keeps a GPU busy, and what a row's step costs a GPU however few weights it has.
-_LEAST_ON_CPU, _LEAST_ON_GPU, _GPU_STEP, _GPU_ROW = 3e7, 1e10, 32 << 20, 1 << 16
+_LEAST_ON_CPU, _LEAST_ON_GPU, _GPU_STEP, _GPU_ROW = 3e7, 3e10, 32 << 20, 1 << 16
 FEWEST_ROWS = 12
 
 

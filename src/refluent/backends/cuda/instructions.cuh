@@ -78,9 +78,9 @@ RF_INLINE void store_two_relaxed(u32* target, u32 first, u32 second) {
 }
 
 RF_INLINE void store_relaxed_if(bool wanted, u32* target, u32 bits) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.relaxed.gpu.global.u32 [%0], %1; }" ::"l"(
-                   target),
-               "r"(bits), "r"(u32(wanted)));
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.relaxed.gpu.global.u32 [%0], %1; }"
+               :
+               : "l"(target), "r"(bits), "r"(u32(wanted)));
 }
 
 // With Hopper, a launch that is marked as overlapping starts once all blocks of the one before have
@@ -101,6 +101,11 @@ RF_INLINE void start_copy(void* target, const void* source) {
 }
 
 RF_INLINE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+RF_INLINE void end_group_of_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int Pending> RF_INLINE void finish_groups_of_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
 
 RF_INLINE void increment_releasing(u32* counter) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
@@ -208,7 +213,9 @@ RF_INLINE void store_in_block(u32 distance, void* target, Words<Count> words, u6
 // Bulk copies from global to shared memory, which one thread starts.
 
 // These have later ones see what this thread has seen, in global memory or of new barriers.
-RF_INLINE void show_global_to_bulk_copies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+RF_INLINE void show_global_to_bulk_copies() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
 RF_INLINE void show_shared_to_bulk_copies() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -234,7 +241,9 @@ RF_INLINE u64 swizzled_factor(u32 pieces) {
   return descriptor;
 }
 
-RF_INLINE void begin_warpgroup_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+RF_INLINE void begin_warpgroup_products() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
 RF_INLINE void commit_warpgroup_products() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }

@@ -4,6 +4,16 @@
 // then each block's own part. A block that has counted the whole team in a turn knows that all have
 // emptied the mailbox of the turn before.
 
+// All threads start to copy `Bytes` to shared memory.
+template <int Bytes> RF_INLINE void start_copies(char* target, const char* source) {
+#pragma unroll
+  for (int first = 0; first < Bytes; first += 16 * THREADS) {
+    const int offset = first + 16 * threadIdx.x;
+    if (first + 16 * THREADS <= Bytes || offset < Bytes)
+      start_copy(target + offset, source + offset);
+  }
+}
+
 struct Link {
   static constexpr int COPIES = 1;  // How often what is common to all blocks must be sent.
 
@@ -63,14 +73,5 @@ struct Link {
   RF_INLINE u32* counter() const { return (u32*)(workspace.counters + team() * COUNTER_BYTES); }
   RF_INLINE char* mailbox(Turn turn) const {
     return memory() + turn % 2 * (COMMON_BYTES + BLOCKS * OWN_BYTES);
-  }
-
-  template <int Bytes> static RF_INLINE void start_copies(char* target, const char* source) {
-#pragma unroll
-    for (int first = 0; first < Bytes; first += 16 * THREADS) {
-      const int offset = first + 16 * threadIdx.x;
-      if (first + 16 * THREADS <= Bytes || offset < Bytes)
-        start_copy(target + offset, source + offset);
-    }
   }
 };

@@ -29,13 +29,13 @@ class PersistentSchedule:
     """All steps in one launch.
 
     Attributes:
-        capabilities: The first and the last that it runs on, which `chips` names.
+        capability: The first that it runs on, which `chips` names.
         layouts: Those that fit, given a chip, whether partial sums may be rounded, and the batch.
         misfit: Why there may be none.
     """
 
     name: str
-    capabilities: tuple[tuple[int, int], tuple[int, int]]
+    capability: tuple[int, int]
     chips: str
     layouts: Callable[[StepProgram, Chip, bool, int], list[Layout]]
     misfit: str
@@ -48,7 +48,7 @@ class PersistentSchedule:
         return self.refusal_on(program, chip_of(gpu))
 
     def refusal_on(self, program: StepProgram, chip: Chip) -> str | None:
-        if not self.capabilities[0] <= chip.capability <= self.capabilities[1]:
+        if chip.capability < self.capability:
             return f"it needs an NVIDIA GPU, {self.chips}"
         for dtype in (program.dtype, *(kind.dtype for kind in program.tensors)):
             if dtype not in TYPE_NAMES:
@@ -115,22 +115,19 @@ def _may_round_shares() -> bool:
     )
 
 
-_LATEST = (99, 9)
 _TOO_LARGE = "the weights and states do not fit the registers and shared memory of"
 
 BLOCK = PersistentSchedule(
-    "block", ((7, 0), _LATEST), "Volta or later", block_layouts, f"{_TOO_LARGE} one block"
+    "block", (7, 0), "Volta or later", block_layouts, f"{_TOO_LARGE} one block"
 )
 CLUSTER = PersistentSchedule(
-    "cluster", ((9, 0), _LATEST), "Hopper or later", cluster_layouts, f"{_TOO_LARGE} one cluster"
+    "cluster", (9, 0), "Hopper or later", cluster_layouts, f"{_TOO_LARGE} one cluster"
 )
-GRID = PersistentSchedule(
-    "grid", ((8, 0), _LATEST), "Ampere or later", grid_layouts, f"{_TOO_LARGE} this GPU"
-)
+GRID = PersistentSchedule("grid", (8, 0), "Ampere or later", grid_layouts, f"{_TOO_LARGE} this GPU")
 TILED = PersistentSchedule(
     "tiled",
-    ((9, 0), (9, 0)),
-    "and one of the Hopper generation",
+    (8, 0),
+    "Ampere or later",
     tiled_layouts,
     "it needs products in half precision or TF32, and states that fit the registers",
     follows_batch=True,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Protocol
+from typing import Literal, Protocol
 
 import torch
 
@@ -94,7 +94,7 @@ class Layout(ABC):
 
     headers: tuple[str, ...]
     link, passes_sums = "Link", False
-    architecture: ClassVar[str | None] = None  # If its code is for one kind of chip alone.
+    architecture: str | None = None  # If its code is for one kind of chip alone.
     products: Mapping[Product, PlacedProduct]
     shared_bytes = packed_bytes = pack_blocks = mailbox_bytes = 0
     unrolled_steps = resident_blocks = 1

@@ -63,7 +63,8 @@ RF_INLINE u32 load_early(const relayed* source, bool wanted) {
 // What `load_early` gave, once that is the real number.
 template <class T> RF_INLINE u32 arrived(const T*, u32 bits) { return bits; }
 RF_INLINE u32 arrived(const relayed* source, u32 bits) {
-  while (__any_sync(~0u, bits == NOT_YET)) reload_relaxed(bits, (const u32*)source, bits == NOT_YET);
+  while (__any_sync(~0u, bits == NOT_YET))
+    reload_relaxed(bits, (const u32*)source, bits == NOT_YET);
   return bits;
 }
 

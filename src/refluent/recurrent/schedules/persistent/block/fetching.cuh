@@ -36,6 +36,7 @@ template <class T, int Width, int Offset, int Number> struct Fetched {
 
   static RF_INLINE int own_step(int n) { return n * REPLICAS + own_replica(); }
   static RF_INLINE float& landed(int step) {
-    return ((float*)(shared_memory() + LANDED_AT) + threadIdx.x / REPLICAS)[(Number * FETCHED_STEPS + step) * ALL_LANES];
+    float* own = (float*)(shared_memory() + LANDED_AT) + threadIdx.x / REPLICAS;
+    return own[(Number * FETCHED_STEPS + step) * ALL_LANES];
   }
 };

@@ -1,1 +1,1 @@
-"""The layouts of the `tiled` schedule, for large layers on Hopper."""
+"""The layouts of the `tiled` schedule, for large layers."""

@@ -11,7 +11,8 @@ template <class T, int Width, int Offset, int Number> struct Fetched {
   }
 
   RF_INLINE void pick(const Cursor<T, Width>& cursor, int step, int steps) {
-    EACH(n, Width) now[n] = load_early((const T*)cursor.at(Offset, n, -2), cursor.has(n) && step < steps);
+    EACH(n, Width)  // The cursor has passed this step and the next.
+      now[n] = load_early((const T*)cursor.at(Offset, n, -2), cursor.has(n) && step < steps);
   }
 
   RF_INLINE void widen(Vector<Width>& vector) const {

@@ -29,8 +29,8 @@ _OPERAND_BYTES_IN_FLIGHT = 80 << 10  # Enough to cover the latency of the L2 cac
 _OVERHEAD_REGISTERS, _MOST_SPILLED_REGISTERS = 32, 24
 
 # In cycles, and bytes that a block moves in one.
-_EXCHANGE, _FIRST_CHUNK, _SUMS_LATENCY, _ROW_INSTRUCTION = 2600, 1300, 1200, 4
-_COPY_RATE, _SUMS_RATE = 34, 30
+_EXCHANGE, _FIRST_CHUNK, _SUMS_LATENCY, _ROW_INSTRUCTION = 2400, 1300, 900, 4
+_CHUNK_BARRIER, _COPY_RATE, _SUMS_RATE = 100, 34, 30
 
 
 def tiled_layouts(program: StepProgram, chip: Chip, _: bool, batch: int) -> list[Layout]:
@@ -62,6 +62,10 @@ def _layout_for(
     team = Team("grid", blocks, count * ways, rows, parts, lanes=32, grain=32, ways=ways)
     layout = TiledLayout(program, phases, team, chip)
     return layout if len(layout.products) == len(products_of(program)) else None
+
+
+def _has_warpgroups(chip: Chip) -> bool:
+    return chip.capability == (9, 0)
 
 
 class TiledProduct:
@@ -105,6 +109,9 @@ class TiledProduct:
 
     def cycles(self, chip: Chip, teams: int) -> float:
         multiplying = self.chunks * self.outputs * 64 * max(self.rows + 16, 48) / chip.tensor_rate
+        if not _has_warpgroups(chip):  # Every warp loads all the operands from shared memory.
+            loading = self.chunks * (_WARPS * self.rows + self.outputs + _CHUNK_BARRIER)
+            multiplying = max(multiplying, loading)
         copying = (self.operand_bytes / self.splits + self.streamed_bytes) / _COPY_RATE
         streaming = chip.cycles_to_stream(self.streamed_bytes * self.blocks * teams)
         passing_sums = 2 * self.sum_bytes / self.blocks / _SUMS_RATE
@@ -136,12 +143,15 @@ class TiledProduct:
 class TiledLayout(Layout):
     """It lacks the products that do not fit. The team keeps only the blocks that have work."""
 
-    headers = ("tiled/fetching", "grid_link", "reductions", "tiled/products")
-    architecture, passes_sums = "sm_90a", True
+    passes_sums = True
     products: dict[Product, TiledProduct]
 
     def __init__(self, program: StepProgram, phases: list[Phase], team: Team, chip: Chip) -> None:
         super().__init__(program, phases, team)
+        self.architecture = "sm_90a" if _has_warpgroups(chip) else None
+        method = "warpgroups" if _has_warpgroups(chip) else "warps"
+        own = [f"tiled/{name}" for name in ("fetching", "tile", method, "products")]
+        self.headers = ("grid_link", "reductions", *own)
         for phase in phases[:-1]:
             self.exchanges.append(Exchange())
             self.place_reductions(phase, self.exchanges[-1])
