@@ -11,6 +11,7 @@ from torch import nn
 import refluent as rf
 from refluent.recurrent import cublas as blas
 from refluent.recurrent import passes, precision
+from refluent.recurrent.planning import factors
 
 # The relative errors of a small LSTM lie on either side of this, with and without TF32.
 BETWEEN = 2e-5
@@ -182,3 +183,19 @@ def test_half_precision_is_as_accurate_as_the_loop(dtype, scale, device):
     fused, loop = results(cell, strict=True), results(cell, schedule="loop")
     for mine, theirs, truth in zip(fused, loop, exact, strict=True):
         assert (mine - truth).norm() <= 1.25 * (theirs - truth).norm()
+
+
+@pytest.mark.parametrize("by_columns", [(a, b) for a in (False, True) for b in (False, True)])
+@pytest.mark.parametrize("sizes", [(7, 12, 5), (8, 9, 12), (3, 4, 1)])
+def test_factors_keep_their_product_when_padded_or_transposed(monkeypatch, sizes, by_columns):
+    monkeypatch.setattr(factors, "_WORTH_COPIES", 0)
+    monkeypatch.setattr(factors, "_WORTH_TRANSPOSING", 0)
+    monkeypatch.setattr(factors, "_is_hopper", lambda _: True)
+    given = [torch.randn(sizes[:2]), torch.randn(sizes[1:])]
+    given = [
+        x.T.contiguous().T if turned else x for x, turned in zip(given, by_columns, strict=True)
+    ]
+    for tf32 in (False, True):
+        left, right = factors.suited_to_library(*given, tf32)
+        assert all(max(x.stride()) % 4 == 0 for x in (left, right))
+        torch.testing.assert_close((left @ right)[: sizes[0], : sizes[2]], given[0] @ given[1])

@@ -6,7 +6,6 @@ With `follows_cudnn`, they are a float32 stock layer's on a GPU, and use TF32 wh
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any
 
 import torch
@@ -15,24 +14,19 @@ from torch.nn.functional import linear as plain_linear  # A later patch is no pa
 
 from refluent import _torch_private as private
 from refluent.recurrent import precision
+from refluent.recurrent.planning.factors import is_worth_copies, suited_to_library
 from refluent.runtime.pages import prefer_huge_pages
 
 # From about this many elements, a result on the CPU is new memory at every call.
 _FRESH_MEMORY = 1 << 23
-# A GPU's library is half as fast unless each row of a matrix starts on a multiple of 16 bytes. From
-# about this many multiply-adds in float32, or a quarter as many in 16 bits, that costs more than
-# padded copies.
-_ALIGNMENT, _WORTH_PADDING = 16, 1 << 30
 
 
 def linear(x: Tensor, weight: Tensor, follows_cudnn: bool) -> Tensor:
     """`F.linear`, with no bias."""
-    rows, (outputs, inputs) = x.numel() // max(1, x.shape[-1]), weight.shape
-    if any(extra := _padding(x, rows, outputs, inputs)[1:]):
-        x, weight = _padded(x, 0, extra[1]), _padded(weight, *extra)
-        return linear(x, weight, follows_cudnn)[..., :outputs]
-    is_eager_on_cpu = x.is_cpu and not private.dispatch_modes_active()
-    is_large = is_eager_on_cpu and x.numel() // x.shape[-1] * weight.shape[0] >= _FRESH_MEMORY
+    is_large = False
+    if not private.dispatch_modes_active():  # A compiler arranges products by itself.
+        results = x.shape[:-1].numel() * weight.shape[0]
+        is_large = results >= _FRESH_MEMORY if x.is_cpu else is_worth_copies(x, weight.shape[0])
     if not (follows_cudnn or is_large) or private.transforming():
         return plain_linear(x, weight)
     return _Linear.apply(x.contiguous(), weight, follows_cudnn)
@@ -43,17 +37,13 @@ def product(left: Tensor, right: Tensor, follows_cudnn: bool) -> Tensor:
 
     A pass that is itself differentiated or batched, as cuDNN's cannot be, is left to PyTorch.
     """
-    if left.ndim == 2:
-        (rows, inner), columns = left.shape, right.shape[1]
-        more_rows, _, more_columns = _padding(left, rows, inner, columns)
-        if left.stride(0) == 1 and (more_rows or more_columns):  # As for a weight's gradient.
-            left, right = _padded(left.T, 0, more_rows).T, _padded(right, 0, more_columns)
-            return product(left, right, follows_cudnn)[:rows, :columns].contiguous()
-    if not follows_cudnn or torch.is_grad_enabled() or private.transforming():
+    if left.is_cpu or left.ndim > 2 or torch.is_grad_enabled() or private.transforming():
         return left @ right
-    if private.is_batched_gradient(left):
+    if private.is_batched_gradient(left) or private.is_batched_gradient(right):
         return left @ right
-    return _stock_product(left, right)
+    result = _on_gpu(left, right, follows_cudnn)
+    # A weight's gradient is to have the weight's layout. A sequence's may keep its padding.
+    return result.contiguous() if left.stride(0) == 1 else result
 
 
 def block_product(operand: Tensor, weight: Tensor) -> Tensor:
@@ -62,25 +52,13 @@ def block_product(operand: Tensor, weight: Tensor) -> Tensor:
     return torch.einsum("...ni,noi->...no", blocks, weight).flatten(-2)
 
 
-def _padding(like: Tensor, *sizes: int) -> list[int]:
-    """What to add to each of a product's three sizes. A compiler does that by itself."""
-    is_eager_on_gpu = like.is_cuda and not private.dispatch_modes_active()
-    if not is_eager_on_gpu or math.prod(sizes) * 16 // like.itemsize**2 < _WORTH_PADDING:
-        return [0, 0, 0]
-    return [-size % (_ALIGNMENT // like.itemsize) for size in sizes]
-
-
-def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
-    return torch.constant_pad_nd(matrix, (0, columns, 0, rows)) if rows or columns else matrix
-
-
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, follows_cudnn: bool) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.follows_cudnn = follows_cudnn
-        if follows_cudnn:
-            return _stock_product(x, weight.T)
+        if not x.is_cpu:
+            return _on_gpu(x, weight.T, follows_cudnn)
         result = prefer_huge_pages(_allocate(x, weight.T))
         torch.mm(_rows(x), weight.T, out=_rows(result))
         return result
@@ -96,14 +74,23 @@ class _Linear(torch.autograd.Function):
         return to_x, to_weight, None
 
 
-def _stock_product(left: Tensor, right: Tensor) -> Tensor:
-    return (_operator() if private.dispatch_modes_active() else _multiply_as_cudnn)(left, right)
+def _on_gpu(left: Tensor, right: Tensor, follows_cudnn: bool) -> Tensor:
+    if private.dispatch_modes_active():
+        return _operator()(left, right) if follows_cudnn else left @ right
+    tf32 = left.dtype == torch.float32 and precision.allows_tf32(is_stock=follows_cudnn)
+    rows, columns = suited_to_library(_rows(left), right, tf32)
+    result = _allocate(rows if left.ndim == 2 else left, columns)
+    if follows_cudnn:
+        precision.multiply(rows, columns, _rows(result), tf32)
+    else:
+        torch.mm(rows, columns, out=_rows(result))
+    is_padded = result.shape[0] != left.shape[0] or result.shape[-1] != right.shape[1]
+    return result[: len(left), ..., : right.shape[1]] if is_padded else result
 
 
 def _multiply_as_cudnn(left: Tensor, right: Tensor) -> Tensor:
-    result = _allocate(left, right)
-    precision.multiply(_rows(left), right, _rows(result), precision.allows_tf32(is_stock=True))
-    return result
+    with private.outside_tracing():
+        return _on_gpu(left, right, follows_cudnn=True).contiguous()
 
 
 @functools.cache

@@ -103,7 +103,7 @@ class BlockLayout(Layout):
         self.fetched_steps = 4 if program.reads_relayed else 8
         # Its layers share processors, whose instruction caches would not hold them all unrolled.
         is_layer = program.reads_relayed or program.writes_relayed
-        self.unrolled_steps = 1 if is_layer else self.fetched_steps
+        self.unrolled_steps = 2 if is_layer else self.fetched_steps
         fetched = len(self.fetched_vectors())
         self.landed_at = 2 * self.exchanges[-1].common_bytes
         landed = 4 * fetched * self.fetched_steps * team.threads // team.replicas

@@ -30,7 +30,7 @@ _OVERHEAD_REGISTERS, _MOST_SPILLED_REGISTERS = 32, 24
 
 # In cycles, and bytes that a block moves in one.
 _EXCHANGE, _FIRST_CHUNK, _SUMS_LATENCY, _ROW_INSTRUCTION = 2400, 1300, 900, 4
-_CHUNK_BARRIER, _COPY_RATE, _SUMS_RATE = 100, 34, 30
+_CHUNK_BARRIER, _COPY_RATE, _SUMS_RATE = 200, 34, 30
 
 
 def tiled_layouts(program: StepProgram, chip: Chip, _: bool, batch: int) -> list[Layout]:
@@ -111,7 +111,7 @@ class TiledProduct:
         multiplying = self.chunks * self.outputs * 64 * max(self.rows + 16, 48) / chip.tensor_rate
         if not _has_warpgroups(chip):  # Every warp loads all the operands from shared memory.
             loading = self.chunks * (_WARPS * self.rows + self.outputs + _CHUNK_BARRIER)
-            multiplying = max(multiplying, loading)
+            multiplying += loading
         copying = (self.operand_bytes / self.splits + self.streamed_bytes) / _COPY_RATE
         streaming = chip.cycles_to_stream(self.streamed_bytes * self.blocks * teams)
         passing_sums = 2 * self.sum_bytes / self.blocks / _SUMS_RATE
