@@ -16,6 +16,7 @@ from benchmarks import real_cells, timing
 from refluent import simt
 from refluent.compiler.printer import format_function
 from refluent.shaped import few_rows, kernels, replaying
+from refluent.shaped.kernels import Placement
 
 pytestmark = pytest.mark.usefixtures("doubles")
 
@@ -40,6 +41,11 @@ def test_cells_from_real_work(name, device):
 @pytest.mark.parametrize("name", ["mamba", "rwkv7", "lru_complex", "bahdanau", "hbv_buckets"])
 def test_the_kernels_for_a_gpu_on_the_cpu(name, tiled_for_warps):
     like_the_loop(*real_cell(name), checkpoint_every=100)
+
+
+def test_a_block_takes_fewer_slices_where_shared_memory_is_small(tiled_for_warps, monkeypatch):
+    monkeypatch.setattr(Placement, "shared_bytes", 64 << 10)
+    like_the_loop(*real_cell("tacotron2"))
 
 
 def test_what_needs_no_gradient_in_the_loop_needs_none_fused(device):

@@ -195,12 +195,15 @@ class Stages:
                 Anchor(anchor.node, anchor.body, inside, anchor.loads + outside, anchor.cost)
             )
         is_timed, placement = group[0] in self._timed, self._placement
-        tiling = Tiling(Slicing(anchors, placement.warps), resident=False, busy=is_timed)
-        stores = [x for x in group if x in self._homes]
-        work = KernelWork(f"{self._name}_{number}", tiling, stores, self._timed, self._strided)
-        kernel = TiledKernel(work, placement)
-        if kernel.shared_bytes > placement.shared_bytes:
-            raise Unsupported("it needs more shared memory than a block has")
+        slicing, stores = Slicing(anchors, placement.warps), [x for x in group if x in self._homes]
+        tiling = Tiling(slicing, resident=False, busy=is_timed)
+        while True:
+            work = KernelWork(f"{self._name}_{number}", tiling, stores, self._timed, self._strided)
+            if (kernel := TiledKernel(work, placement)).shared_bytes <= placement.shared_bytes:
+                break
+            if (fewer := tiling.slots.width - 1) < 0:
+                raise Unsupported("it needs more shared memory than a block has")
+            tiling = Tiling(slicing, resident=False, busy=is_timed, most_slot_bits=fewer)
         kernel.start_compiling()
         nodes, device = [node for _, node in kernel.ports], placement.device
         homes = [*dict.fromkeys(self._homes[x][0] for x in stores)]

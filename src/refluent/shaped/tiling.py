@@ -259,8 +259,13 @@ class Tiling:
     An axis with `n` bits is taken `2 ** n` elements at a time, in as many turns as it needs.
     """
 
-    def __init__(self, slicing: Slicing, *, resident: bool, busy: bool) -> None:
-        """`busy` is for a kernel that takes many steps at once, and so has blocks enough."""
+    def __init__(
+        self, slicing: Slicing, *, resident: bool, busy: bool, most_slot_bits: int = 10
+    ) -> None:
+        """`busy` is for a kernel that takes many steps at once, and so has blocks enough.
+
+        A block takes at most `2 ** most_slot_bits` slices.
+        """
         self.slicing, self.warps, self._resident = slicing, slicing.warps, resident
         largest = slicing.largest
         self._fastest = fastest_axis(largest)
@@ -276,7 +281,7 @@ class Tiling:
             ]
             inner, total = self._for_vectors(bool(outer) and outer[0].size >= 8 and outer == fast)
             is_across = False
-        counts, left = [], total - inner
+        counts, left = [], min(total - inner, most_slot_bits)
         for axis in outer:
             counts.append(min(left, _floor_log(axis.size)))
             left -= counts[-1]
