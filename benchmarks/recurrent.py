@@ -179,8 +179,19 @@ def custom(options):
                     options.record(f"{name} {name_of(dtype)}", shape, peer / ours)
 
 
+def products_alone(batch, hidden, gates):
+    """A layer's six matrix products, each for all steps at once, into memory that is ready."""
+    narrow, wide = (torch.randn(STEPS * batch, n * hidden) for n in (1, gates))
+    weight = torch.randn(gates * hidden, hidden)
+    factors = (narrow, weight.T), (wide, weight), (wide.T, narrow)
+    results = [left @ right for left, right in factors]
+    return lambda: [
+        torch.mm(*pair, out=out) for pair, out in [*zip(factors, results, strict=True)] * 2
+    ]
+
+
 def cpu(options):
-    print_header("layer", "peer", "B, H", "ms", "peer ms", "speed-up")
+    print_header("layer", "peer", "B, H", "ms", "peer ms", "speed-up", "ms of its products")
     for kind in options.cells or ("LSTM", "GRU", "layer-norm"):
         ratios, peer = [], "Python loop" if kind in CELLS else f"nn.{kind}"
         for batch, hidden in options.shapes or CPU_SHAPES:
@@ -194,11 +205,12 @@ def cpu(options):
                     map(work.training_step, stock_pair(kind, hidden, torch.float32, "cpu"))
                 )
             check_agreement(kind, steps[0](), steps[1](), 1e-3)
-            ours, theirs = milliseconds(dict(enumerate(steps)), "cpu").values()
+            steps.append(products_alone(batch, hidden, gates=3 if kind == "GRU" else 4))
+            ours, theirs, products = milliseconds(dict(enumerate(steps)), "cpu").values()
             ratios.append(theirs / ours)
-            print_row(kind, peer, f"{batch}, {hidden}", ours, theirs, ratios[-1])
+            print_row(kind, peer, f"{batch}, {hidden}", ours, theirs, ratios[-1], products)
             options.record(f"{kind} CPU", f"{batch}, {hidden}", ratios[-1])
-        print_row(kind, peer, "geometric mean", "", "", statistics.geometric_mean(ratios))
+        print_row(kind, peer, "geometric mean", "", "", statistics.geometric_mean(ratios), "")
 
 
 FIRST_CALL = """

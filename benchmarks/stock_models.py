@@ -8,6 +8,7 @@ Both use TF32 in float32. Errors are relative to float64: the worst of the outpu
 
 import argparse
 import copy
+import itertools
 import statistics
 from typing import NamedTuple
 
@@ -46,7 +47,7 @@ MODELS = {
     "deepspeech2": Model("LSTM", 5, True, 400, 32, 1312, 1024),
     "language_model": Model("LSTM", 2, False, 64, 128, 1024, 2048),
 }
-PADDED = Model("LSTM", 1, False, 128, 1024, 256, 256)
+PADDED = Model("LSTM", 1, False, 128, 1024, 256, 256), Model("LSTM", 1, False, 256, 1024, 512, 512)
 
 
 def layers_of(model, dtype):
@@ -90,15 +91,17 @@ def compare(name, model, dtype):
     return ratios
 
 
-def padding(dtype):
+def padding(model, dtype):
     """Rows of random lengths, half of whose steps are padding, beside full ones, called plainly."""
-    (layer, _), data = layers_of(PADDED, dtype), data_of(PADDED, dtype)
-    lengths = torch.linspace(1, PADDED.steps, PADDED.batch).round().long()
-    lengths = lengths[torch.randperm(PADDED.batch)]
+    (layer, _), data = layers_of(model, dtype), data_of(model, dtype)
+    lengths = torch.linspace(1, model.steps, model.batch).round().long()
+    lengths = lengths[torch.randperm(model.batch)]
     masks = {"host": {"lengths": lengths}, "gpu": {"lengths": lengths.cuda()}, "full": {}}
     steps = {name: training_step(layer, *data, **x) for name, x in masks.items()}
     *padded, full = milliseconds(steps, "cuda").values()
-    print_row(_name(dtype), full, *(time / full for time in padded))
+    print_row(
+        f"{model.steps}, {model.hidden}", _name(dtype), full, *(time / full for time in padded)
+    )
 
 
 def _pair(values, form=".3g"):
@@ -129,9 +132,9 @@ def main():
             graphs, plain = map(statistics.geometric_mean, zip(*ratios, strict=True))
             print_row("geometric mean", _name(dtype), "", "", graphs, "", plain, "", "")
     if "padding" in parts:
-        print_header("dtype", "full, ms", "share with lengths on the host", "on the GPU")
-        for dtype in dtypes:
-            padding(dtype)
+        print_header("T, H", "dtype", "full, ms", "share with lengths on the host", "on the GPU")
+        for model, dtype in itertools.product(PADDED, dtypes):
+            padding(model, dtype)
 
 
 if __name__ == "__main__":

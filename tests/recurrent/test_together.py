@@ -307,6 +307,7 @@ def test_what_cannot_be_folded_is_not(interpreted, doubles, folds):
     for step, state, own in calls:
         results = [rf.Recurrence(step, schedule=x)(xs, state, lengths=own) for x in (None, "loop")]
         torch.testing.assert_close(*results)
+    rf.Recurrence(lambda x, h: cell(x + torch.randn(3), h))(xs, lengths=lengths)
     assert len(folds) == 1  # The state that all rows share stops that one later.
 
 

@@ -15,6 +15,7 @@ from refluent.recurrent.engine import Engine, Options, run_plan
 from refluent.recurrent.errors import Unfusable
 from refluent.recurrent.folding import Fold
 from refluent.recurrent.fused import gather_roots
+from refluent.recurrent.planning.plan import Plan
 from refluent.recurrent.sequences import Sequences
 
 # Layers run in turn are quicker than their estimate, since their inputs' products leave the loop.
@@ -80,9 +81,12 @@ def weights_if_foldable(job: Job, options: Options) -> int:
     probe, x = job.sequences, job.sequences.inputs[0]
     probe = replace(probe, live=x, resets=x, reset_state=probe.state, folded=True)
     found = job.engine.planned(job.cell, probe, options)
-    if not found or found[1].plan.conditions or not found[1].plan.keeps_rows_apart:
-        return 0
-    return found[1].plan.weights
+    return found[1].plan.weights if found and _can_fold(found[1].plan) else 0
+
+
+def _can_fold(plan: Plan) -> bool:
+    """Whether it is all the same to a row which other rows take a step with it."""
+    return plan.keeps_rows_apart and not plan.conditions and all(x.per_row for x in plan.noise)
 
 
 def run_folded(jobs: Sequence[Job], fold: Fold, options: Options) -> list[tuple[Any, Any]]:
@@ -95,7 +99,7 @@ def run_folded(jobs: Sequence[Job], fold: Fold, options: Options) -> list[tuple[
 
 def _run_by_rows(job: Job, options: Options) -> tuple[Any, Any]:
     found = job.engine.planned(job.cell, job.sequences, options)
-    if not found or found[1].plan.conditions or not found[1].plan.keeps_rows_apart:
+    if not found or not _can_fold(found[1].plan):
         raise Unfusable("its rows cannot be folded")
     scheduled = found[1].for_batch(job.sequences.inputs[0].shape[1], options.schedule)
     return job.engine.run_planned(found[0], scheduled, job.sequences, options)

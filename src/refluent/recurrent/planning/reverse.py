@@ -78,6 +78,9 @@ def differentiate(
         return written.setdefault((*vectors, like.dtype), Port("write", like.dtype, vectors))
 
     operand_ports: dict[Any, Port] = {}
+    given = {
+        (*x.vectors, x.dtype): x for x in step.inputs if x.role == "read" and x.vectors[0].varies
+    }
     afterwards = {
         port: (weight, write(products[weight][1], weight))
         for weight, port in inlined.items()
@@ -92,8 +95,10 @@ def differentiate(
         elif port.role == "weight":
             op, results = products[port]
             operands = sweep.operands_to_save(op)
-            saved = Port("write", port.dtype, operands)
-            saved = operand_ports.setdefault((*operands, port.dtype), saved)
+            key = *operands, port.dtype
+            saved = given.get(key) or operand_ports.setdefault(
+                key, Port("write", port.dtype, operands)
+            )
             factors[port] = saved, write(results, port), op.attr.blocks
         elif port.varies is Varies.BY_STEP:
             gradients[port] = write([sweep.total(vector) for vector in port.vectors], port)
