@@ -162,7 +162,7 @@ def test_compile_a_stock_layer(interpreted):
     ours, xs = rf.swap_recurrent(copy.deepcopy(theirs)), torch.randn(2, 5, 3, requires_grad=True)
     fast, graphs = compiled(ours)
     assert_all_close(everything(fast, ours, xs), everything(theirs, theirs, xs), 2e-4)
-    assert graphs[0].count("torch.ops.refluent.run_steps") == 4
+    assert graphs[0].count("torch.ops.refluent.run_steps") == 2
 
 
 def test_inductor(gpu):

@@ -249,6 +249,14 @@ def test_any_strides_and_offsets_past_32_bits(schedule, gpu):
     assert all(torch.equal(plain[n], strided[n]) for n in example.written)
 
 
+@pytest.mark.parametrize("make", [layer_norm_lstm, lstm_backward], ids=named)
+def test_runs_write_every_element(schedule, gpu, make):
+    example = make({BLOCK: 40, TILED: 1700}.get(schedule, 100), torch.float16)
+    tensors = example.tensors(3, 19, gpu)
+    runner_of(schedule, example, gpu)(tensors, 3, 19)
+    assert all(tensors[n].isfinite().all() for n in example.written)
+
+
 def test_a_row_of_nan_spoils_no_other(schedule, gpu):
     example = layer_norm_lstm(20, torch.bfloat16)
     tensors = example.tensors(4, 5, gpu)

@@ -204,6 +204,14 @@ def test_both_directions_share_a_launch(device, launches, masks):
     assert launches == [2, 2]
 
 
+def test_compiled_stock_layers_share_a_launch_too(device, launches):
+    ours, theirs = stock_pair("LSTM", 3, 4, bidirectional=True, device=device)
+    xs, state = torch.randn(STEPS, 5, 3, device=device), torch.randn(2, 2, 5, 4, device=device)
+    ours.compile(fullgraph=True, backend="aot_eager")
+    assert_all_close(*(results_of(x, xs, tuple(state)) for x in (ours, theirs)), 2e-3)
+    assert launches == [2, 2]
+
+
 def test_both_directions_have_second_derivatives(interpreted, doubles):
     layer, xs = rf.Bidirectional(nn.RNNCell(2, 2)), torch.randn(3, 2, 2, requires_grad=True)
     assert torch.autograd.gradgradcheck(lambda x: layer(x)[0], [xs], fast_mode=True)

@@ -213,12 +213,20 @@ class SkipConnection(PrintsAsConstructor):
 
 
 def outputs(result: tuple[Any, Any]) -> Any:
-    """Picks every step's output from a recurrent layer's `(outputs, state)`."""
+    """Picks every step's output from a recurrent layer's `(outputs, state)`.
+
+    >>> rf.Chain(rf.GRU(3, 5), outputs)(torch.randn(20, 4, 3)).shape
+    torch.Size([20, 4, 5])
+    """
     return _pair("outputs", result)[0]
 
 
 def last_state(result: tuple[Any, Any]) -> Any:
-    """Picks the final state, as the layer gave it, from a recurrent layer's `(outputs, state)`."""
+    """Picks the final state, as the layer gave it, from a recurrent layer's `(outputs, state)`.
+
+    >>> rf.Chain(rf.GRU(3, 5), last_state)(torch.randn(20, 4, 3)).shape
+    torch.Size([1, 4, 5])
+    """
     return _pair("last_state", result)[1]
 
 

@@ -157,14 +157,22 @@ class MeanPool(_Pool):
 
 
 class GlobalMaxPool(nn.Module):
-    """The maximum over all spatial axes, from `(N, C, *sizes)` to `(N, C, 1, ...)`."""
+    """The maximum over all spatial axes, from `(N, C, *sizes)` to `(N, C, 1, ...)`.
+
+    >>> GlobalMaxPool()(torch.randn(8, 3, 5, 7)).shape
+    torch.Size([8, 3, 1, 1])
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         return x.amax(_spatial_axes(self, x), keepdim=True)
 
 
 class GlobalMeanPool(nn.Module):
-    """The mean over all spatial axes, from `(N, C, *sizes)` to `(N, C, 1, ...)`."""
+    """The mean over all spatial axes, from `(N, C, *sizes)` to `(N, C, 1, ...)`.
+
+    >>> GlobalMeanPool()(torch.randn(8, 3, 5)).shape
+    torch.Size([8, 3, 1])
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         _refuse_integers(self, x)

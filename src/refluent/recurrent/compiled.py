@@ -73,21 +73,12 @@ def run(
     if options.schedule == "loop" or private.exporting():
         return run_loop(cell, sequences)
     batch = sequences.inputs[0].shape[1]
-    state, structure = nests.flatten(sequences.state)
-    masks = [sequences.live, sequences.resets, sequences.reset_state]
-    call = (
-        tuple([outline(x, 2) for x in sequences.inputs]),
-        sequences.structure,
-        tuple([outline(x, int(x.ndim > 0 and bool(x.shape[0] == batch))) for x in state]),
-        structure,
-        (*[mask is not None for mask in masks], sequences.reverse, sequences.shared),
-    )
-    if isinstance(stock := cell.function, StockCell):
-        who: Any = stock.mode, tuple([outline(weight, 0) for weight in stock.weights])
-    else:
-        who = id(layer)
+    (state, structure), stock = nests.flatten(sequences.state), cell.function
+    who = _outline_of_stock(stock) if isinstance(stock, StockCell) else id(layer)
     choices = options.strict, options.schedule, options.checkpoint_every
-    name = _plan(who, index, call, choices) if cell.context is None else _WHOLE
+    name = (
+        _plan(who, index, _outline_of_call(sequences), choices) if cell.context is None else _WHOLE
+    )
     if not name:
         return run_loop(cell, sequences)
     planned: Any = name != _WHOLE and getattr(_planned, name)
@@ -108,9 +99,39 @@ def run(
             )
         cell(sequences.first_step(), cell(sequences.first_step(), start)[1])
         externals = [None if path is None else _follow(layer, path) for path in planned.paths]
-    reset_state = nests.tensors_of(sequences.reset_state)
-    results = _fused(name, externals, sequences.inputs, state, reset_state, masks[0], masks[1])
-    return nests.rebuild(planned.results, results)
+    return nests.rebuild(planned.results, _fused(name, [_given(externals, sequences)]))
+
+
+def run_stock(calls: list[tuple[Cell, Sequences]], options: Options) -> list[tuple[Any, Any]]:
+    """One layer's directions, in one loop if there are two."""
+    if len(calls) == 2 and options.schedule != "loop" and not private.exporting():
+        who, call = _outline_of_stock(calls[0][0].function), _outline_of_call(calls[0][1])
+        if name := _plan(who, None, call, (options.strict, options.schedule, None), 2):
+            given = [_given(cell.function.weights, sequences) for cell, sequences in calls]
+            return list(nests.rebuild(getattr(_planned, name).results, _fused(name, given)))
+    return [run(cell, sequences, options) for cell, sequences in calls]
+
+
+def _outline_of_stock(stock: StockCell) -> Any:
+    return stock.mode, tuple([outline(weight, 0) for weight in stock.weights])
+
+
+def _outline_of_call(sequences: Sequences) -> Any:
+    (state, structure), batch = nests.flatten(sequences.state), sequences.inputs[0].shape[1]
+    masks = [sequences.live, sequences.resets, sequences.reset_state]
+    return (
+        tuple([outline(x, 2) for x in sequences.inputs]),
+        sequences.structure,
+        tuple([outline(x, int(x.ndim > 0 and bool(x.shape[0] == batch))) for x in state]),
+        structure,
+        (*[mask is not None for mask in masks], sequences.reverse, sequences.shared),
+    )
+
+
+def _given(externals: list[Any], sequences: Sequences) -> list[Any]:
+    """One direction's tensors, as `_fused` takes them."""
+    states = [nests.tensors_of(x) for x in (sequences.state, sequences.reset_state)]
+    return [externals, sequences.inputs, *states, sequences.live, sequences.resets]
 
 
 def outline(tensor: Tensor, leading_axes: int) -> tuple[Any, ...]:
@@ -130,7 +151,7 @@ def _follow(value: Any, path: Path) -> Any:
 
 
 @private.constant_when_compiled
-def _plan(who: Any, index: int | None, call: Any, choices: Any) -> str:
+def _plan(who: Any, index: int | None, call: Any, choices: Any, ways: int = 1) -> str:
     """Plans a call by rows, and gives its name, `_WHOLE`, or none if it is not fused."""
     is_stock, options = isinstance(who, tuple), Options(*choices)
     layer = None if is_stock else LAYERS.get(who)
@@ -150,8 +171,11 @@ def _plan(who: Any, index: int | None, call: Any, choices: Any) -> str:
         scheduled = (lookup := by_rows(cell, sequences, options)).scheduled()
         if is_resident_faster(scheduled, options):
             raise Unfusable("the resident schedule is faster")
+        scheduled = scheduled.variant(ways) if ways > 1 else scheduled
         scheduled.usual_passes(options.schedule)
     except Unfusable as unfusable:
+        if ways > 1:
+            return ""
         if not is_stock and options.schedule not in BY_ROWS_ONLY:
             return _WHOLE
         fall_back(unfusable, options.insists)
@@ -162,7 +186,8 @@ def _plan(who: Any, index: int | None, call: Any, choices: Any) -> str:
         return ""
     torch.compiler.allow_in_graph(_fused)
     trace = scheduled.plan.trace
-    results = tuple, None, (trace.output_structure, trace.state_structure)
+    results: Any = tuple, None, (trace.output_structure, trace.state_structure)
+    results = results if ways == 1 else (tuple, None, (results,) * ways)
     given = scheduled.plan.signature.state
     is_one_row = given is not None and not all(form.batched for form in given.tensors)
     name = f"plan_{uuid.uuid4().hex}"  # No graph cached by another process may match it.
@@ -273,23 +298,14 @@ def _attributes(layer: nn.Module) -> dict[Path, Any]:
     return attributes
 
 
-def _fused(
-    name: str,
-    externals: list[Any],
-    inputs: list[Tensor],
-    state: list[Tensor],
-    reset_state: list[Tensor],
-    live: Tensor | None,
-    resets: Tensor | None,
-) -> list[Tensor]:
-    planned = getattr(_planned, name)
+def _fused(name: str, ways: list[list[Any]]) -> list[Tensor]:
+    planned, roots = getattr(_planned, name), []
     plan, structure = planned.scheduled.plan, planned.scheduled.plan.trace.state_structure
-    states = [
-        nests.rebuild(structure, tensors) if tensors else None for tensors in (state, reset_state)
-    ]
-    forms, reverse = plan.signature.inputs.tensors, plan.signature.reverse
+    forms = plan.signature.inputs.tensors
     shared = tuple([(index, form.shape) for index, form in enumerate(forms) if not form.batched])
-    sequences = Sequences(inputs, None, states[0], live, resets, states[1], reverse, shared)
-    return run_fused(planned.scheduled, planned.schedule, gather_roots(plan, externals, sequences))[
-        0
-    ]
+    for way, (externals, inputs, *states, live, resets) in enumerate(ways):
+        state, reset_state = (nests.rebuild(structure, x) if x else None for x in states)
+        reverse = plan.signature.reverse != way
+        sequences = Sequences(inputs, None, state, live, resets, reset_state, reverse, shared)
+        roots += gather_roots(plan, externals, sequences)
+    return run_fused(planned.scheduled, planned.schedule, roots)[0]

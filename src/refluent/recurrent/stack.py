@@ -119,9 +119,7 @@ class Stack:
         options = self._options()
         if torch.compiler.is_compiling():
             return self._layers(
-                lambda calls: [compiled.run(cell, own, options) for cell, own in calls],
-                sequences,
-                weights,
+                lambda calls: compiled.run_stock(calls, options), sequences, weights
             )
         try:
             stacked = self._as_one_cell(sequences, weights)

@@ -19,7 +19,10 @@ def is_available() -> bool:
 
 
 def synchronize() -> None:
-    """Waits for every launch, and raises the error that one of them met, if any."""
+    """Waits for every launch, and raises the error that one of them met, if any.
+
+    >>> synchronize()
+    """
     for device in backends.open_devices():
         device.synchronize()
     if torch.cuda.is_initialized():
@@ -111,7 +114,10 @@ class Stream:
 
 
 def stream() -> Stream:
-    """PyTorch's current stream. For launches that really overlap, pass a `torch.cuda.Stream`."""
+    """PyTorch's current stream. For launches that really overlap, pass a `torch.cuda.Stream`.
+
+    >>> simt.stream().synchronize()
+    """
     return Stream()
 
 
@@ -124,7 +130,14 @@ def external_stream(ptr: int) -> Stream:
 
 
 class Event:
-    """A point in a stream's work. On the CPU, where a launch ends before it returns, a time."""
+    """A point in a stream's work. On the CPU, where a launch ends before it returns, a time.
+
+    >>> start, end = event(), event()
+    >>> start.record()
+    >>> end.record()
+    >>> end.synchronize()
+    >>> milliseconds = start.elapsed_time(end)
+    """
 
     def __init__(self, timing: bool = True) -> None:
         self._event: Any = torch.cuda.Event(timing) if torch.cuda.is_available() else None

@@ -105,6 +105,10 @@ def as_cuda_array(array: Any, sync: bool = True) -> torch.Tensor:
     """A tensor as it is, with its graph, or another library's array as a tensor.
 
     With `sync`, work on the current stream waits for that on the array's own.
+
+    >>> x = torch.ones(3)
+    >>> as_cuda_array(x) is x
+    True
     """
     if runs_backwards(array):
         raise LaunchError(
@@ -115,7 +119,11 @@ def as_cuda_array(array: Any, sync: bool = True) -> torch.Tensor:
 
 
 def to_device(obj: Any, stream: Any = 0, copy: bool = True, to: Any = None) -> DeviceArray:
-    """A copy on the GPU, or on the CPU if there is none."""
+    """A copy on the GPU, or on the CPU if there is none.
+
+    >>> to_device(np.arange(3.0)).copy_to_host()
+    array([0., 1., 2.])
+    """
     source = _as_tensor(obj)
     if to is None:
         to = DeviceArray(torch.empty_like(source, device=_device()))
@@ -127,7 +135,11 @@ def to_device(obj: Any, stream: Any = 0, copy: bool = True, to: Any = None) -> D
 def device_array(
     shape: Any, dtype: Any = np.float64, *, order: str = "C", stream: Any = 0
 ) -> DeviceArray:
-    """An array that is not yet filled, on the GPU, or on the CPU if there is none."""
+    """An array that is not yet filled, on the GPU, or on the CPU if there is none.
+
+    >>> tuple(device_array((4, 3), np.float32).shape)
+    (4, 3)
+    """
     sizes = np.atleast_1d(shape).tolist()
     axes = list(range(len(sizes)))[:: -1 if order == "F" else 1]
     memory = torch.empty_permuted(sizes, axes, dtype=_torch_dtype(dtype), device=_device())
@@ -135,12 +147,20 @@ def device_array(
 
 
 def device_array_like(ary: Any, stream: Any = 0) -> DeviceArray:
-    """An array of that shape and dtype on the device, with arbitrary contents."""
+    """An array of that shape and dtype on the device, with arbitrary contents.
+
+    >>> tuple(device_array_like(np.ones((4, 3))).shape)
+    (4, 3)
+    """
     return to_device(ary, copy=False)
 
 
 def pinned_array(shape: Any, dtype: Any = np.float64, **options: Any) -> np.ndarray:
-    """A NumPy array that is not yet filled, in memory from which a GPU copies quickly."""
+    """A NumPy array that is not yet filled, in memory from which a GPU copies quickly.
+
+    >>> pinned_array((4, 3), np.float32).shape
+    (4, 3)
+    """
     flip = -1 if options.get("order") == "F" else 1
     sizes, is_pinned = np.atleast_1d(shape).tolist()[::flip], torch.cuda.is_available()
     array = torch.empty(
@@ -150,7 +170,11 @@ def pinned_array(shape: Any, dtype: Any = np.float64, **options: Any) -> np.ndar
 
 
 def pinned_array_like(ary: Any, **options: Any) -> np.ndarray:
-    """`pinned_array`, with another array's shape and dtype."""
+    """`pinned_array`, with another array's shape and dtype.
+
+    >>> pinned_array_like(np.ones((4, 3))).shape
+    (4, 3)
+    """
     return pinned_array(ary.shape, ary.dtype)
 
 
@@ -161,7 +185,11 @@ def pinned(*arrays: Any) -> Iterator[None]:
 
 
 def is_cuda_array(obj: Any) -> bool:
-    """Whether it has the CUDA Array Interface, or is a device array of this package's."""
+    """Whether it has the CUDA Array Interface, or is a device array of this package's.
+
+    >>> is_cuda_array(to_device(np.ones(3))), is_cuda_array(np.ones(3))
+    (True, False)
+    """
     return isinstance(obj, DeviceArray) or hasattr(obj, "__cuda_array_interface__")
 
 

@@ -9,7 +9,11 @@ from torch.optim import Optimizer
 
 @dataclass
 class History:
-    """The loss of every step, and its mean over every finished epoch, from the run's start."""
+    """The loss of every step, and its mean over every finished epoch, from the run's start.
+
+    >>> History(losses=[0.9, 0.5], epoch_losses=[0.7]).epoch_losses[-1]
+    0.7
+    """
 
     losses: list[float] = field(default_factory=list, repr=False)
     epoch_losses: list[float] = field(default_factory=list)
@@ -18,7 +22,12 @@ class History:
 
 @dataclass
 class Run:
-    """What a callback is given."""
+    """What a callback is given.
+
+    >>> def stop_when_good(run: Run) -> None:
+    ...     if run.loss < 0.01:
+    ...         run.stop()
+    """
 
     model: Any = field(repr=False)
     optimizer: Optimizer = field(repr=False)

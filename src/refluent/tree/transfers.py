@@ -78,6 +78,8 @@ def gpu(tree: T) -> T:
     """A copy of any nest on the current GPU, or under `torchrun` on this process's.
 
     With no GPU it warns once, and copies to the CPU.
+
+    >>> model, data = gpu((rf.Dense(3, 5), torch.randn(4, 3)))
     """
     if not torch.cuda.is_available():
         _warn_of_no_gpu()
@@ -88,27 +90,47 @@ def gpu(tree: T) -> T:
 
 
 def cpu(tree: T) -> T:
-    """A copy of any nest on the CPU."""
+    """A copy of any nest on the CPU.
+
+    >>> cpu({"x": torch.ones(2)})["x"].device.type
+    'cpu'
+    """
     return to(tree, "cpu")
 
 
 def f16(tree: T) -> T:
-    """A copy of any nest in float16, but for integers, and batch and instance normalisation."""
+    """A copy of any nest in float16, but for integers, and batch and instance normalisation.
+
+    >>> f16(rf.Dense(3, 5)).weight.dtype
+    torch.float16
+    """
     return to(tree, torch.float16)
 
 
 def bf16(tree: T) -> T:
-    """A copy of any nest in bfloat16, but for integers, and batch and instance normalisation."""
+    """A copy of any nest in bfloat16, but for integers, and batch and instance normalisation.
+
+    >>> bf16(rf.Dense(3, 5)).weight.dtype
+    torch.bfloat16
+    """
     return to(tree, torch.bfloat16)
 
 
 def f32(tree: T) -> T:
-    """A copy of any nest in float32, but for integers."""
+    """A copy of any nest in float32, but for integers.
+
+    >>> [x.dtype for x in f32([torch.ones(2).half(), torch.arange(2)])]
+    [torch.float32, torch.int64]
+    """
     return to(tree, torch.float32)
 
 
 def f64(tree: T) -> T:
-    """A copy of any nest in float64, but for integers."""
+    """A copy of any nest in float64, but for integers.
+
+    >>> f64(rf.Dense(3, 5)).weight.dtype
+    torch.float64
+    """
     return to(tree, torch.float64)
 
 
