@@ -33,8 +33,16 @@ def generate_overlapped(record: Record, device: torch.device) -> Attempt:
     inputs = {x for x in record.inputs if isinstance(x, Buffer)}
     touched = {step: roots(step.used() + step.made()) for step in steps}
     written = {x: roots([*x.writes, *x.made()]) - (inputs if x.is_opaque else set()) for x in steps}
+    if any(step.function is id for step in steps):  # Launches may share memory that is no buffer.
+        elsewhere = Buffer((), (), torch.uint8, device)
+        for step in (x for x in steps if x.is_opaque):
+            written[step].add(elsewhere)
     needs = {
-        step: [x for x in steps[:n] if written[x] & touched[step] or written[step] & touched[x]]
+        step: [
+            x
+            for x in steps[:n]
+            if written[x] & (touched[step] | written[step]) or written[step] & touched[x]
+        ]
         for n, step in enumerate(steps)
     }
     lanes, streams = _lanes(steps, needs), Variable(len(record.inputs))
