@@ -450,6 +450,7 @@ def test_autocast(name, dtype, device):
 
 
 def test_compiled_with_one_graph_for_any_length(device):
+    torch.compiler.reset()  # Dynamo remembers which sizes it has seen change in other tests.
     layer, twin = (
         rf.Recurrence(cell := Attending().to(device), strict=True),
         rf.Recurrence(cell, schedule="loop"),
