@@ -313,6 +313,21 @@ def _references_of_unshared() -> Any:
     return found[-1]
 
 
+def vector_jacobian_product(
+    seeds: Sequence[tuple[Any, torch.Tensor]], inputs: Sequence[Any], retain_graph: bool
+) -> tuple[Any, ...]:
+    """`torch.autograd.grad` from outputs paired with cotangents, with None for an unused input.
+
+    That checks the cotangents' shapes in Python, for which it imports SymPy, and so adds up to two
+    seconds to a first call. The engine checks them again.
+    """
+    outputs, cotangents = zip(*seeds, strict=True)
+    create_graph = retain_graph and torch.is_grad_enabled()
+    return torch.autograd.graph._engine_run_backward(
+        outputs, cotangents, retain_graph, create_graph, (*inputs,), True, accumulate_grad=False
+    )
+
+
 def are_unshared(incoming: Sequence[Any]) -> list[bool]:
     """Which of a `backward(ctx, *incoming)` method's gradients it may change in place."""
     counts, alone = _references(incoming), _references_of_unshared()

@@ -116,7 +116,5 @@ def gradients_from(seeds: Sequence[tuple[Any, Tensor]], inputs: Sequence[Any]) -
     wanted = [x for x in inputs if x is not None]
     if not seeds or not wanted:
         return [None] * len(inputs)
-    outputs, cotangents = zip(*seeds, strict=True)
-    options = {"retain_graph": True, "create_graph": torch.is_grad_enabled(), "allow_unused": True}
-    found = iter(torch.autograd.grad(outputs, wanted, cotangents, **options))
+    found = iter(private.vector_jacobian_product(seeds, wanted, retain_graph=True))
     return [None if x is None else next(found) for x in inputs]

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from refluent import _torch_private as private
 from refluent import runtime
 from refluent.backends import compiler_of, device_for
 from refluent.compiler.errors import LaunchError, ToolchainError
@@ -190,9 +191,7 @@ class CompiledStep:
             seeds = [
                 (y, dy) for y, dy in zip(results, tensors[count:], strict=True) if y.requires_grad
             ]
-            found = iter(
-                torch.autograd.grad(*_sides(seeds, inputs), allow_unused=True) if seeds else ()
-            )
+            found = iter(private.vector_jacobian_product(seeds, inputs, False) if seeds else ())
             return [next(found, None) if is_wanted else None for is_wanted in wanted]
 
         given = [*self.arguments, *filter(None, cotangents)]
@@ -213,7 +212,3 @@ class CompiledStep:
             [*self.graph.constants, *filter(None, shared)],
         )
         return backward, cotangents, nodes
-
-
-def _sides(seeds: list[tuple[Tensor, Tensor]], inputs: list[Tensor]) -> tuple[Any, Any, Any]:
-    return [y for y, _ in seeds], inputs, [cotangent for _, cotangent in seeds]
