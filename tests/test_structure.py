@@ -81,3 +81,14 @@ assert not torch.cuda.is_initialized()
 assert not [name for name in late if name in sys.modules], sys.modules.keys() & late
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=SOURCE.parent)
+
+
+def test_first_calls_import_none_of_what_takes_pytorch_seconds():
+    script = """
+import sys, torch, refluent as rf
+xs = torch.randn(3, 2, 4, requires_grad=True)
+rf.LSTM(4, 4)(xs)[0].sum().backward()
+rf.Recurrence(lambda x, h: (x + h.flip(0)).softmax(0))(xs, xs[0])[0].sum().backward()
+assert not sys.modules.keys() & {"sympy", "torch._dynamo"}
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=SOURCE.parent)

@@ -14,6 +14,7 @@ import refluent as rf
 from benchmarks import linear_rules, real_cells
 from benchmarks.linear_rules import RULES, example, outer, read
 from refluent.shaped.chunked.coefficients import ChunkOptions, Coefficients
+from refluent.shaped.chunked.recurrence import has_kernels
 
 CHUNKED = {"schedule": "chunked", "returns_output": True, "batch_first": True}
 
@@ -211,6 +212,8 @@ def test_second_derivatives_and_a_second_backward_pass(device):
 
 
 def test_the_layer_picks_chunked_for_long_sequences_and_keeps_it_compiled(device):
+    if device.type == "cuda" and not has_kernels(device, torch.float32):
+        pytest.skip("this GPU has no chunked kernels")
     step, xs, state = started("kda", 2, 64, 2, 16, device=device)
     layer = rf.Recurrence(step, returns_output=True, batch_first=True, strict=True)
     assert layer.explain(xs, state).schedule == "chunked"

@@ -9,6 +9,7 @@ from support.recurrences import values_and_gradients
 from torch import nn
 
 import refluent as rf
+from refluent.backends import device_for
 from refluent.recurrent import cublas as blas
 from refluent.recurrent import passes, precision
 from refluent.recurrent.planning import factors
@@ -35,7 +36,7 @@ def switches(monkeypatch):
 
 @pytest.fixture
 def tf32_gpu(gpu):
-    if torch.version.hip or torch.cuda.get_device_capability() < (8, 0):
+    if torch.version.hip or device_for(gpu).capability < (8, 0):
         pytest.skip("needs an NVIDIA GPU with TF32")
     return gpu
 

@@ -35,7 +35,7 @@ def test_cells_from_real_work(name, device):
     layer, _ = like_the_loop(cell, *given, device=device)
     calls = layer.explain(*each(lambda x: x.to(device), given)).library_calls
     assert not (calls and name in ALL_GENERATED.split())
-    assert "convolution" in calls or not name.startswith("conv")
+    assert "convolution_backward" in calls or not name.startswith("conv")
 
 
 @pytest.mark.parametrize("name", ["mamba", "rwkv7", "lru_complex", "bahdanau", "hbv_buckets"])

@@ -28,7 +28,7 @@ from refluent.recurrent.tracing.whole import (
     WholeTracer,
     refuse_shared_memory,
 )
-from refluent.recurrent.whole.rewriting import SplitTrace, split_products
+from refluent.recurrent.whole.rewriting import SplitTrace, merge_convolutions, split_products
 from refluent.recurrent.whole.stepping import CellStep, as_given, as_real, draw
 from refluent.shaped.graph import Unsupported
 from refluent.shaped.scan import ScanCall, scan
@@ -99,7 +99,7 @@ class WholePlan:
         self._restart: dict[int, Traced] | None = None
         if is_masked:
             self._plan_masks(tracer, sequences)
-        self.trace.calls = split_products(self.trace.calls)
+        self.trace.calls = split_products(merge_convolutions(self.trace))
         self.step = self._cell_step(sequences)
         takes = Counts(*map(len, (self.step.states, self.step.sequences, self.step.shared)))
         gives = Counts(takes.states, len(self.trace.outputs), 0)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from refluent.recurrent.tracing.trace import Call, Root, Trace, Traced, calls_behind, depending_on
+from refluent.shaped.graph import replaced
 
 aten = torch.ops.aten
 
@@ -16,9 +17,12 @@ _NARROWEST_PART = 16
 
 
 def split_products(calls: list[Call]) -> list[Call]:
-    """`cat([x, h]) @ w` becomes `x @ w[:n] + h @ w[n:]`, whose first half needs no loop."""
+    """`cat([x, h]) @ w` becomes `x @ w[:n] + h @ w[n:]`, whose first half needs no loop.
+
+    Convolutions stay whole: libraries take as long for half the channels of all steps at once.
+    """
     recurrent = depending_on(calls, lambda x: x and x.root and x.root[0] == "state")
-    changing = depending_on(calls, lambda x: x and x.root and x.root[0] in ("state", "input"))
+    changing = depending_on(calls, _changes)
     result: list[Call] = []
     for call in calls:
         parts = _parts_of(call.args[-2]) if call.name in ("mm", "addmm") else []
@@ -40,27 +44,87 @@ def _parts_of(matrix: Traced) -> list[Traced]:
 
 
 def _split(call: Call, runs: list[list[Traced]], widths: list[int]) -> list[Call]:
-    (*bias, _, weight), whole, made = call.args, call.results[0], []
+    (*bias, _, weight), whole = call.args, call.results[0]
     assert whole is not None
+    made, total, start = _Calls(whole), bias[0] if bias else None, 0
+    for run, width in zip(runs, widths, strict=True):
+        x = made.add("cat", torch.cat, (run, 1), (whole.shape[0], width))
+        span = weight, 0, start, start + width
+        rows = made.add("slice", aten.slice.Tensor, span, (width, whole.shape[1]))
+        term = made.add("mm", torch.mm, (x, rows), whole.shape)
+        total = made.add("add", torch.add, (term, total), whole.shape) if total else term
+        start += width
+    made.give(whole)
+    return made.calls
 
-    def add(name: str, function: Any, args: Sequence[Any], shape: Sequence[int]) -> Traced:
-        made.append(new := Call(name, function, tuple(args), {}, call.position))
-        new.results = [result := Traced(tuple(shape), whole.dtype, call=new)]
+
+def merge_convolutions(trace: Trace) -> list[Call]:
+    """Convolutions of one tensor, such as a cell's gates, become one with all their filters."""
+    changing = depending_on(trace.calls, _changes)
+    # Each must have a gradient, or its filters would get zeros where the loop gives them none.
+    differentiated = {*trace.state}
+    for call in reversed(trace.calls):
+        if call.name != "detach" and not differentiated.isdisjoint(call.results):
+            differentiated.update(x for x in call.operands() if x.dtype.is_floating_point)
+    groups: dict[Any, list[Call]] = {}
+    for call in trace.calls:
+        if _is_plain_convolution(call, changing) and call.results[0] in differentiated:
+            x, weight, bias, *options = call.args
+            key = x, weight.shape[1:], weight.dtype, bias and bias.dtype, repr(options)
+            groups.setdefault(key, []).append(call)
+    merged: dict[Call, list[Call]] = {}
+    for first, *others in (group for group in groups.values() if len(group) > 1):
+        merged |= {first: _merged([first, *others])} | {call: [] for call in others}
+    # A later convolution's filters may be computed after the first convolution.
+    order = sorted(trace.calls, key=lambda call: not changing.isdisjoint(call.results))
+    return [x for call in order for x in merged.get(call, [call])] if merged else trace.calls
+
+
+def _changes(x: Traced | None) -> bool:
+    is_given = x and x.root and x.root[0] in ("state", "input")
+    return bool(is_given or (x and x.call and x.call.name == "noise"))
+
+
+def _is_plain_convolution(call: Call, changing: Collection[Traced]) -> bool:
+    if call.name != "convolution" or call.kwargs:
+        return False
+    x, weight, bias, *_, is_transposed, _, groups = call.args
+    is_fixed = weight not in changing and bias not in changing
+    return x in changing and is_fixed and not is_transposed and groups == 1
+
+
+def _merged(calls: list[Call]) -> list[Call]:
+    wholes: list[Any] = [call.results[0] for call in calls]
+    made, first, width = _Calls(wholes[0]), calls[0], sum(x.shape[1] for x in wholes)
+
+    def joined(parts: list[Any]) -> Traced | None:
+        return parts[0] and made.add("cat", torch.cat, (parts, 0), (width, *parts[0].shape[1:]))
+
+    weight, bias = (joined([call.args[k] for call in calls]) for k in (1, 2))
+    args = first.args[0], weight, bias, *first.args[3:]
+    y = made.add(first.name, first.function, args, replaced(wholes[0].shape, 1, width))
+    ends = [0, *itertools.accumulate(x.shape[1] for x in wholes)]
+    for whole, span in zip(wholes, itertools.pairwise(ends), strict=True):
+        made.add("slice", aten.slice.Tensor, (y, 1, *span), whole.shape)
+        made.give(whole)
+    return made.calls
+
+
+class _Calls:
+    """New calls, whose results have the dtype and the line of an `old` tensor."""
+
+    def __init__(self, old: Traced) -> None:
+        self.calls: list[Call] = []
+        self._position, self._dtype = old.position, old.dtype
+
+    def add(self, name: str, function: Any, args: Sequence[Any], shape: Sequence[int]) -> Traced:
+        self.calls.append(new := Call(name, function, tuple(args), {}, self._position))
+        new.results = [result := Traced(tuple(shape), self._dtype, call=new)]
         return result
 
-    total, start = bias[0] if bias else None, 0
-    for run, width in zip(runs, widths, strict=True):
-        x = add("cat", torch.cat, (run, 1), (whole.shape[0], width))
-        rows = add(
-            "slice", aten.slice.Tensor, (weight, 0, start, start + width), (width, whole.shape[1])
-        )
-        term = add("mm", torch.mm, (x, rows), whole.shape)
-        total, start = (
-            add("add", torch.add, (term, total), whole.shape) if total else term,
-            start + width,
-        )
-    made[-1].results, whole.call = [whole], made[-1]
-    return made
+    def give(self, old: Traced) -> None:
+        """Makes the last call's result a tensor that the trace already uses."""
+        self.calls[-1].results, old.call = [old], self.calls[-1]
 
 
 class SplitTrace:
