@@ -255,6 +255,37 @@ class Neuron(nn.Module):
         return spikes
 
 
+class Logging(nn.Module):
+    """It keeps tensors on which its results do not depend, and detaches none of them."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(3, 3)
+        self.last, self.before, self.mean, self.gate = torch.zeros(4, 2, 3)
+
+    def forward(self, x, h):
+        h = torch.tanh(self.linear(h) + x + self.gate.detach())
+        self.last, self.before, self.gate = h, self.last, h.sigmoid()
+        self.mean = 0.9 * self.mean + 0.1 * h
+        return h
+
+
+def test_hidden_state_leads_no_backward_pass_into_the_last_calls_graph(device):
+    cell, xs, found = Logging(), torch.randn(5, 2, 3, device=device), []
+    for options in ({"strict": True}, {"schedule": "loop"}):
+        layer = rf.Recurrence(own := copy.deepcopy(cell), **options).to(device)
+        for name in ("last", "before", "mean", "gate"):
+            setattr(own, name, getattr(own, name).to(device))
+        inputs, values = [xs.requires_grad_(), *own.parameters()], []
+        for _ in range(2):  # The running mean has the gradient of both calls.
+            layer(xs.exp(), xs[0])
+        values += values_and_gradients([own.mean, own.before], inputs)
+        for _ in range(3):
+            values += [*values_and_gradients(layer(xs.exp(), xs[0]), inputs), own.mean]
+        found.append(values)
+    assert_all_close(*found, 1e-9)
+
+
 @pytest.mark.parametrize("every", [None, 2])
 def test_hidden_state_is_left_as_the_loop_leaves_it(every, device, tmp_path):
     xs, h = (

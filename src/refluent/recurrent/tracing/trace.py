@@ -101,6 +101,16 @@ def calls_behind(tensors: list[Traced], calls: list[Call]) -> list[Call]:
     return [call for call in calls if call in needed]
 
 
+def differentiated_for(tensors: list[Traced], calls: list[Call]) -> set[Traced]:
+    """The tensors that autograd's graph would lead to from `tensors`."""
+    found = {*tensors}
+    for call in reversed(calls):
+        if call.name != "detach" and not found.isdisjoint(call.results):
+            kinds = [(x, x.dtype.is_floating_point or x.dtype.is_complex) for x in call.operands()]
+            found.update(x for x, has_gradient in kinds if has_gradient)
+    return found
+
+
 def depending_on(calls: list[Call], is_source: Any) -> set[Traced]:
     """The tensors for which `is_source` holds, and those that are computed from them."""
     found: set[Traced] = set()

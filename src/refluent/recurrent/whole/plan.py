@@ -28,6 +28,7 @@ from refluent.recurrent.tracing.whole import (
     WholeTracer,
     refuse_shared_memory,
 )
+from refluent.recurrent.whole.hidden import find_bystanders
 from refluent.recurrent.whole.rewriting import SplitTrace, merge_convolutions, split_products
 from refluent.recurrent.whole.stepping import CellStep, as_given, as_real, draw
 from refluent.shaped.graph import Unsupported
@@ -100,6 +101,7 @@ class WholePlan:
         if is_masked:
             self._plan_masks(tracer, sequences)
         self.trace.calls = split_products(merge_convolutions(self.trace))
+        self._bystanders = find_bystanders(self.trace)
         self.step = self._cell_step(sequences)
         takes = Counts(*map(len, (self.step.states, self.step.sequences, self.step.shared)))
         gives = Counts(takes.states, len(self.trace.outputs), 0)
@@ -202,11 +204,26 @@ class WholePlan:
                 return finish(())
             if not (self.places or self.trace.reused or private.transforming()):
                 self._note_length(len(sequences.inputs[0]), call, tensors)
-            results = scan(call, tensors)
-            if not private.transforming() and any(x.requires_grad for x in results):
-                pairs = zip(results, call.differentiable(tensors), strict=True)
-                results = [x if is_needed else x.detach() for x, is_needed in pairs]
-            return finish(results)
+            return finish(self._scan_apart(call, tensors))
+
+    def _scan_apart(self, call: ScanCall, tensors: list[Tensor]) -> list[Tensor]:
+        """Bystanders that accumulate onto an earlier graph get a scan of their own."""
+        overwritten, accumulated = self._bystanders
+        if not (overwritten or accumulated) or private.transforming():
+            return _scan(call, tensors)
+        places = {k: place for place, k in enumerate(self.step.carried)}
+
+        def without(numbers: frozenset[int]) -> list[Tensor]:
+            cut = {places.get(k) for k in numbers}
+            return [x.detach() if place in cut else x for place, x in enumerate(tensors)]
+
+        results = _scan(call, without(overwritten | accumulated))
+        has_graph = any(tensors[places[k]].requires_grad for k in accumulated if k in places)
+        if has_graph and torch.is_grad_enabled():
+            again = _scan(call, without(overwritten))
+            for place in (places[k] for k in overwritten | accumulated if k in places):
+                results[place] = again[place]
+        return results
 
     def _note_length(self, steps: int, call: ScanCall, tensors: list[Tensor]) -> None:
         if steps not in self.recordable and call.is_few_launches(tensors):
@@ -360,6 +377,14 @@ class WholePlan:
         return [
             x.to(y.dtype).expand(y.shape) for x, y in zip(tensors, self.trace.state, strict=True)
         ]
+
+
+def _scan(call: ScanCall, tensors: list[Tensor]) -> list[Tensor]:
+    results = scan(call, tensors)
+    if private.transforming() or not any(x.requires_grad for x in results):
+        return [*results]
+    pairs = zip(results, call.differentiable(tensors), strict=True)
+    return [x if is_needed else x.detach() for x, is_needed in pairs]
 
 
 def _is_zero(start: Traced | None) -> bool:

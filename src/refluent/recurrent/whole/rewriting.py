@@ -8,7 +8,15 @@ from typing import Any
 
 import torch
 
-from refluent.recurrent.tracing.trace import Call, Root, Trace, Traced, calls_behind, depending_on
+from refluent.recurrent.tracing.trace import (
+    Call,
+    Root,
+    Trace,
+    Traced,
+    calls_behind,
+    depending_on,
+    differentiated_for,
+)
 from refluent.shaped.graph import replaced
 
 aten = torch.ops.aten
@@ -62,10 +70,7 @@ def merge_convolutions(trace: Trace) -> list[Call]:
     """Convolutions of one tensor, such as a cell's gates, become one with all their filters."""
     changing = depending_on(trace.calls, _changes)
     # Each must have a gradient, or its filters would get zeros where the loop gives them none.
-    differentiated = {*trace.state}
-    for call in reversed(trace.calls):
-        if call.name != "detach" and not differentiated.isdisjoint(call.results):
-            differentiated.update(x for x in call.operands() if x.dtype.is_floating_point)
+    differentiated = differentiated_for(trace.state, trace.calls)
     groups: dict[Any, list[Call]] = {}
     for call in trace.calls:
         if _is_plain_convolution(call, changing) and call.results[0] in differentiated:
