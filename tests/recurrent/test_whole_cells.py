@@ -524,3 +524,23 @@ def test_a_warm_call_of_a_resident_cell_is_one_node(name, tiled_for_warps):
     layer = rf.Recurrence(cell, schedule="resident")
     nodes = [tensors(layer(*given))[0].grad_fn for _ in range(3)]
     assert nodes[-1].name() == "_NodeBackward"
+
+
+GAIN = 0.5
+
+
+def leak(x, h):
+    return torch.tanh(x + GAIN * h.flip(0))
+
+
+def test_an_operator_that_a_package_implements_in_python(device, monkeypatch):
+    """As SpikingJelly's neurons are. The cell names the operator, and never the function."""
+    name = f"leak_on_{device.type}"
+    library = torch.library.Library("neurons", "FRAGMENT")
+    library.define(f"{name}(Tensor x, Tensor h) -> Tensor")
+    library.impl(name, leak, "Autograd")
+    operator = getattr(torch.ops.neurons, name).default
+    xs = torch.randn(5, 2, 3, device=device)
+    layers = like_the_loop(lambda x, h: operator(x, h), xs, xs[0], device=device)
+    monkeypatch.setitem(globals(), "GAIN", 2.0)
+    assert_all_close(*(tensors(layer(xs, xs[0])) for layer in layers), 1e-9)

@@ -197,6 +197,9 @@ class Monitor:
                 name for name, x in members if type(x) is types.FunctionType and x.__code__ is code
             ]
             self._bind_members(kind, [code.co_name, *aliases], is_own_code=True)
+        if code not in self._watched and _module_of(frame.f_back) == private.OPERATORS_MODULE:
+            # The dispatcher calls what a package registered for an operator that the cell named.
+            self._bind(frame.f_globals, code.co_name, is_own_code=True)
         if code not in self._watched:
             raise _unwatchable(f"{code.co_name} by a route that it does not name", frame)
         if not self._is_new(code):
