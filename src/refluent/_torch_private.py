@@ -461,12 +461,9 @@ SAFE_SOFTMAX = torch.ops.aten._safe_softmax
 """Attention's softmax, which gives zeros where every feature is masked out."""
 
 OPERATORS_MODULE = "torch._ops"
-DISPATCHING_MODULES = (
-    "torch._library",
-    OPERATORS_MODULE,
-    "torch.utils._",
-    "torch.autograd.grad_mode",
-)
+"""From where the dispatcher calls the Python functions that implement operators."""
+
+DISPATCHING_MODULES = ("torch._library", "torch._ops", "torch.utils._", "torch.autograd.grad_mode")
 """The prefixes of the modules whose code runs because a cell is being traced."""
 
 MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"}

@@ -391,7 +391,10 @@ def _weight_gradient(dy: Tensor, x: Tensor, shape: Any, options: Any) -> Tensor:
 def _as_convolution(
     like: Any, x: Shaped, dy: Shaped, weight: Shaped, *options: Any
 ) -> Shaped | None:
-    """An input's gradient as a forward convolution, which cuDNN does up to three times as fast."""
+    """An input's gradient as a forward convolution, if that is one that is generated.
+
+    A library's is left in its own form: by shape, cuDNN is several times slower at either one.
+    """
     stride, padding, dilation, is_transposed, _, groups = options
     sizes = weight.shape[2:]
     if (
@@ -406,7 +409,7 @@ def _as_convolution(
     turned = _flip(turned, turned, range(2, len(weight.shape)))
     if min(padding) < 0:
         return None
-    return _convolution(like.new_empty(x.shape), dy, turned, None, stride, padding, *options[2:])
+    return _filtered(like.new_empty(x.shape), dy, turned, stride, padding, *options[2:])
 
 
 @_lowers()
