@@ -91,7 +91,7 @@ def clear() -> None:
     """Deletes every entry that it may, and nothing else that shares their folder."""
     for folder in _folders():
         for path, _ in (*_listing(folder, _ENTRY), *_listing(folder, _UNFINISHED)):
-            _delete(path)
+            delete(path)
 
 
 def _evict(folder: Path, most: int, written: int) -> None:
@@ -104,13 +104,14 @@ def _evict(folder: Path, most: int, written: int) -> None:
     for path, status in entries:
         total += status.st_size
         if total > most:
-            _delete(path)
+            delete(path)
     for path, status in _listing(folder, _UNFINISHED):
         if status.st_mtime < time.time() - _ABANDONED_SECONDS:
-            _delete(path)
+            delete(path)
 
 
-def _delete(path: str) -> None:
+def delete(path: str) -> None:
+    """If it can: the file may be gone, or on Windows be that of a loaded library."""
     with contextlib.suppress(OSError):
         os.unlink(path)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import warnings
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -90,14 +91,14 @@ class Engine:
         self._misses = self._misses_together = 0
         self.can_fold = True  # Until a layer turns out to have no plan for that.
         self.prepared: set[Hashable] = set()  # See `prepare_for_capture`.
-        self._of_layers: dict[int, Engine] = {}
+        self._of_layers: dict[int, Engine] = defaultdict(Engine)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, ()
 
     def of_layer(self, index: int | None) -> Engine:
         """For one of a list of cells."""
-        return self if index is None else self._of_layers.setdefault(index, Engine())
+        return self if index is None else self._of_layers[index]
 
     def like_last(
         self, step: tuple[Any, ...], options: tuple[Any, ...], xs: Tensor, state: Any

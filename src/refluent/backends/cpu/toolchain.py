@@ -116,14 +116,9 @@ def load(binary: bytes) -> ctypes.CDLL:
 def _unload(handle: ctypes.c_void_p, path: str) -> None:
     if sys.platform == "win32":
         ctypes.windll.kernel32.FreeLibrary(handle)
-        _delete(path)
+        cache.delete(path)
     else:
         ctypes.pythonapi.dlclose(handle)
-
-
-def _delete(path: str) -> None:
-    with contextlib.suppress(OSError):  # Windows keeps the file of a loaded library.
-        os.unlink(path)
 
 
 def _scratch_folders() -> list[Path | None]:
@@ -139,7 +134,7 @@ def _on_disk(binary: bytes, folder: Path | None) -> Iterator[str]:
             file.write(binary)
         yield path
     finally:
-        _delete(path)
+        cache.delete(path)
 
 
 @contextlib.contextmanager
