@@ -1,9 +1,13 @@
 """Checks a kernel's values and derivatives against plain PyTorch code in float64."""
 
+from contextlib import contextmanager
+from unittest import mock
+
 import torch
 from torch.autograd import forward_ad
 
 from refluent import simt
+from refluent.simt import differentiation, taping
 
 
 def doubles(*shape, low=-1.0, high=1.0):
@@ -94,3 +98,13 @@ FEW_CHECKPOINTS = {
     "LONGEST_SPAN": 2,
     "USUAL_SLOTS": (3, 3),
 }
+
+
+@contextmanager
+def leaving_residuals():
+    """Even small launches then leave them, however large they are."""
+    with (
+        mock.patch.object(differentiation, "is_slow_to_repeat", lambda *_: True),
+        mock.patch.object(taping, "MOST_RESIDUALS", 2**20),
+    ):
+        yield

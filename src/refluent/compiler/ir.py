@@ -34,6 +34,7 @@ class Hint(StrEnum):
     SYSTEM = "system"  # Of a fence that the host and other devices also observe.
     MOVING = "moving"  # Of a load and a store that copy an element, which need not have been set.
     CLEARING = "clearing"  # Of a store in a loop that zeroes its whole array.
+    SCRATCH = "scratch"  # Of a store that comes before each read of what it stores.
     STREAMING = "streaming"  # Of a short loop that only loads and computes: loads can run ahead.
     NOT_VERSIONED = "not versioned"  # Of a loop that runs too little to be worth a leaner copy.
     BY_ALL = "by all"  # Of an `if` with a barrier, whose first side even inactive threads run.

@@ -111,7 +111,7 @@ def _print(op: Op, takes: Types, gives: Types) -> bool:
 
 
 _OF_PRIMITIVE = (None, Hint.NO_WRAP, Hint.NORMAL)
-_OF_ACCESS = (None, Hint.MOVING, Hint.CLEARING, Vectorised)
+_OF_ACCESS = (None, Hint.MOVING, Hint.CLEARING, Hint.SCRATCH, Vectorised)
 _OF_LOOP = (None, Lengths, Residents, Hint.STREAMING, Hint.NOT_VERSIONED)
 # A barrier with a set of arrays is there for those alone, and goes when their last write does.
 _OF_BARRIER = (None, frozenset)

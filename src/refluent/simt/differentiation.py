@@ -10,10 +10,11 @@ import torch
 
 from refluent import _torch_private, runtime
 from refluent.compiler.derivatives import Derived, Family, Kind, Role
+from refluent.compiler.derivatives.family import Long
 from refluent.compiler.derivatives.race_check import Checked
 from refluent.compiler.derivatives.tape import TapeLayout
 from refluent.compiler.errors import DerivativeError
-from refluent.compiler.ir import Array, Const, Value
+from refluent.compiler.ir import TAPE, Array, Const, Value
 from refluent.runtime import pages
 from refluent.simt import auxiliary
 from refluent.simt.auxiliary import AuxiliaryLaunch
@@ -21,7 +22,7 @@ from refluent.simt.call import BoundLaunch
 from refluent.simt.clearances import is_capturing
 from refluent.simt.executable import Scalars, Tensors, allocate_tapes, bytes_per_thread
 from refluent.simt.signature import TORCH_DTYPES
-from refluent.simt.taping import launch_bounds, long_loops
+from refluent.simt.taping import is_slow_to_repeat, launch_bounds, long_loops, may_hold
 from refluent.simt.verdicts import raise_race, run_screened, spoiling
 
 Blank = Callable[[], torch.Tensor]
@@ -81,8 +82,11 @@ class Differentiation:
         deciding, scalars = self.family.races.scalars, self.call.scalars
         return {x: scalars[x] for _, x in self.call.plan.numbers if x in deciding}
 
-    def record(self, tensors: Tensors) -> Tensors:
-        """Runs the kernel, and gives the notes that derivatives need besides the inputs."""
+    def record(self, tensors: Tensors, with_residuals: bool = False) -> Tensors:
+        """Runs the kernel, and gives the notes that derivatives need besides the inputs.
+
+        Only a first gradient reads residuals, and it can do without them.
+        """
         family = self._family
         notes: Tensors = {}
         if isinstance(family, DerivativeError):
@@ -91,19 +95,23 @@ class Differentiation:
         before = {x: tensors[x].clone() for x, returns in family.contests.items() if not returns}
         is_cleared, verdict = self._is_cleared(), family.races.verdict
         recorder = family.recorder(is_cleared)
+        leave_residuals = self._residual_launch() if with_residuals else None
         if recorder and self.call.plan.backend and self.call.plan.geometry.blocks:
             if self.call.plan.translation.debug:
                 self.call.run({array: tensor.clone() for array, tensor in tensors.items()})
-            shapes = self.call.plan.shapes
+            shapes, given = self.call.plan.shapes, tensors
+            if leave_residuals:  # Then this run is only for its verdict.
+                given = tensors | {x: _twin(tensors[x]) for _, x in self.call.plan.written}
             checked = sum(shapes[x].numel() for x in recorder.tags.values() if x in shapes)
             if checked >= FEWEST_SCREENED and family.screen:
-                notes[verdict] = run_screened(self.call, family.races, family.screen, tensors)
+                notes[verdict] = run_screened(self.call, family.races, family.screen, given)
             else:
-                notes = self._run_recorder(recorder, tensors)
+                notes = self._run_recorder(recorder, given)
             if family.races.fixed and not is_cleared and not family.journal.sites:
                 self._expect_clearance(notes[verdict])
         else:
-            self.call.run(tensors, repeatably=True)
+            if not leave_residuals:
+                self.call.run(tensors, repeatably=True)
             if family.races and (self.may_race or not runtime.is_recording()):
                 # Checkpointing and vmap need the same notes from every launch.
                 notes[verdict] = self._blank(verdict, verdict)()
@@ -111,7 +119,29 @@ class Differentiation:
             notes[array] = tensors[array].clone()
             if array in before:  # No thread wins by equalling what was there.
                 notes[array].masked_fill_(tensors[array] == before[array], torch.nan)
-        return notes
+        return notes | leave_residuals(tensors) if leave_residuals else notes
+
+    def _residual_launch(self) -> Callable[[Tensors], Tensors] | None:
+        """What runs the kernel and gives its residuals, if they are worth their memory."""
+        plan, family = self.call.plan, self.family
+        if family not in plan.is_slow_to_repeat:
+            runs = plan.backend is not None and not plan.translation.debug
+            plan.is_slow_to_repeat[family] = runs and is_slow_to_repeat(self.call, family)
+        resumed = plan.is_slow_to_repeat[family] and family.resumed(self._long(family.gradient()))
+        if not (resumed and resumed.residuals):
+            return None
+        writer, layout = resumed.residuals
+        lengths = self._known_lengths(layout)
+        if lengths is None or not may_hold(self.call, layout, lengths):
+            return None
+
+        def launch(tensors: Tensors) -> Tensors:
+            scalars, geometry = self.call.scalars | lengths, plan.geometry
+            residuals = allocate_tapes(layout, geometry.blocks, geometry, scalars, plan.device)
+            self.call.launch(writer, scalars, tensors | residuals)
+            return residuals
+
+        return launch
 
     def _expect_clearance(self, verdict: torch.Tensor) -> None:
         """Also loads what cleared launches run, which a graph's capture could not do."""
@@ -138,7 +168,7 @@ class Differentiation:
             derived, arrays = self.family.tangent(order), self.call.plan.outputs
             untouched = directions[0] if order == 1 else {}
         else:
-            derived, arrays = self.gradient(order, inner), self.active
+            derived, arrays = self.gradient(order, inner, notes), self.active
             untouched = cotangents if order == 0 else {}
         verdict = self._unread_verdict(notes)
         tensors = self._run(derived, inputs, notes, cotangents or {}, directions)
@@ -156,16 +186,22 @@ class Differentiation:
                 results[array] = self._blank(array, array)()
         return results
 
-    def gradient(self, order: int, inner: int) -> Derived:
+    def gradient(self, order: int, inner: int, notes: Tensors) -> Derived:
         """With checkpoints in the loops that are long in this launch."""
-        plain = self.family.gradient(order, inner)
+        family = self.family
+        long = self._long(family.gradient(order, inner))
+        has_residuals = not family.journal.sites and any(x.name == TAPE for x in notes)
+        resumed = family.resumed(long) if has_residuals and not order else None
+        return resumed or family.gradient(order, inner, long)
+
+    def _long(self, plain: Derived) -> Long:
         if not plain.tapes:
-            return plain
+            return ()
         known, key = self._remembered(plain, tuple({x.shape[0]: 0 for x in plain.tapes}))
         if key not in known:
             known[key] = long_loops(self.call, self.family, plain)
         self._slots = known[key].slots
-        return self.family.gradient(order, inner, tuple(known[key].checkpointing.items()))
+        return tuple(known[key].checkpointing.items())
 
     def _remembered(self, subject: object, lengths: tuple[Value, ...]) -> tuple[dict, Hashable]:
         """A table, and a key in it for the launches whose loops have these same lengths."""
@@ -232,7 +268,7 @@ class Differentiation:
             if executable.tapes.lengths:
                 scalars |= self._tape_lengths(executable.tapes, inputs, notes)
             # A tape may share its length with the journal, which is written and cannot change.
-            journal = self.family.journal.layout
+            journal = (derived.residuals or self.family.journal).layout
             scalars.update(zip(journal.corner, self.call.plan.geometry.corner, strict=True))
             for array in journal.arrays:
                 tensors[array] = notes[array].contiguous()
@@ -284,23 +320,30 @@ class Differentiation:
             return partial(torch.empty, shape, dtype=TORCH_DTYPES[array.dtype], device=device)
         return partial(auxiliary.zeros, shape, array.dtype, device)
 
-    def _tape_lengths(self, layout: TapeLayout, inputs: Tensors, notes: Tensors) -> Scalars:
-        """Bounded from the launch's sizes if that is good enough, else counted on the device."""
+    def _known_lengths(self, layout: TapeLayout) -> Scalars | None:
+        """Of the tapes, unless they must be counted."""
         slots = {x: self._slots[x] for x in layout.lengths if x in self._slots}
         if not (unknown := tuple(x for x in layout.lengths if x not in slots)):
             return slots
         known, key = self._remembered(layout, unknown)
         if key not in known:
             known[key] = self.bounded_lengths(layout, slots)
-        if (lengths := known[key]) is None:
-            counting = self.family.counting(unknown)
-            (counts,) = counting.outputs
-            self._require_waiting()
-            found = self._run(counting, inputs, notes, {}, ())[counts].tolist()
-            lengths = dict(zip(unknown, found, strict=True))
-            if counting.function.arrays() == [counts]:  # It read no data.
-                known[key] = lengths
-        return lengths | slots
+        return None if known[key] is None else known[key] | slots
+
+    def _tape_lengths(self, layout: TapeLayout, inputs: Tensors, notes: Tensors) -> Scalars:
+        """Bounded from the launch's sizes if that is good enough, else counted on the device."""
+        if (lengths := self._known_lengths(layout)) is not None:
+            return lengths
+        unknown = tuple(x for x in layout.lengths if x not in self._slots)
+        counting = self.family.counting(unknown)
+        (counts,) = counting.outputs
+        self._require_waiting()
+        found = self._run(counting, inputs, notes, {}, ())[counts].tolist()
+        lengths = dict(zip(unknown, found, strict=True))
+        if counting.function.arrays() == [counts]:  # It read no data.
+            known, key = self._remembered(layout, unknown)
+            known[key] = lengths
+        return lengths | self._slots
 
     def bounded_lengths(self, layout: TapeLayout, slots: Scalars) -> Scalars | None:
         """Lengths for the tapes that follow from sizes and integers alone, and waste little."""
@@ -357,6 +400,11 @@ class Differentiation:
                 "iterations first, and a CUDA graph cannot wait for that.",
                 remedy="Give each loop a limit, as in `for _ in range(100): ... break`.",
             )
+
+
+def _twin(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides."""
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
 
 def _source(

@@ -35,7 +35,7 @@ Tensors = dict[Array, torch.Tensor]
 
 # Blocks that need tapes run in waves that reuse this much memory: on the CPU, what a cache holds.
 WAVE_BYTES = {"cpu": 2**24, "cuda": 2**30}
-_MOST_TAPE_ELEMENTS = 2**31 - 1
+MOST_TAPE_ELEMENTS = 2**31 - 1
 
 
 class Choices(NamedTuple):
@@ -244,7 +244,7 @@ def allocate_tapes(
     position: Position | None = None,
 ) -> Tensors:
     shapes = tape_shapes(layout, blocks, geometry, scalars)
-    if all(math.prod(shape) <= _MOST_TAPE_ELEMENTS for shape in shapes.values()):
+    if all(math.prod(shape) <= MOST_TAPE_ELEMENTS for shape in shapes.values()):
         try:
             return {
                 array: torch.empty(shape, dtype=TORCH_DTYPES[array.dtype], device=device)

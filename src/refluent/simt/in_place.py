@@ -70,7 +70,7 @@ class InPlace:
         if not self.active:
             call.run(tensors)
             return (), ()
-        notes = Differentiation(call, self.active).record(tensors)
+        notes = Differentiation(call, self.active).record(tensors, with_residuals=True)
         return tuple(notes), tuple(notes.values())
 
     def gradients(self, ctx: Any, cotangents: Sequence[Any]) -> tuple[torch.Tensor | None, ...]:

@@ -195,7 +195,7 @@ def _all_at_once(
         for array, x in group.items():
             if array is verdict:  # A race in one sample counts for all.
                 found[whole.family.races.verdict] = x if own[array] is None else x.amax(0)
-            else:
+            elif array in arrays:  # Residuals are for one sample's grid.
                 is_lacking = array in batched and own[array] is None
                 found[arrays[array]] = x.expand(samples, *x.shape) if is_lacking else x
         return found

@@ -68,6 +68,7 @@ class LaunchPlan:
         # Filled in by launches, for each kernel or derivative.
         self.executables: dict[Any, Any] = {}
         self.provisions: dict[Any, Any] = {}
+        self.is_slow_to_repeat: dict[Family, bool] = {}
         self.in_place: dict[Any, Any] = {}
         self.windows: dict[int, Any] | None = None  # By each large leaf's place.
         self.mapped: dict[Any, LaunchPlan] = {}

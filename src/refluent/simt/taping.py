@@ -1,4 +1,4 @@
-"""Decides, for a launch, which loops of a derivative keep checkpoints, and how many."""
+"""Decides, for a launch, which loops keep checkpoints, how many, and if it leaves residuals."""
 
 from __future__ import annotations
 
@@ -9,19 +9,22 @@ from typing import NamedTuple
 from refluent.compiler.analysis.flow import contains
 from refluent.compiler.analysis.intervals import Interval
 from refluent.compiler.derivatives import Derived, Family
-from refluent.compiler.derivatives.checkpoints import FEWEST_SLOTS, Checkpointing
-from refluent.compiler.derivatives.tape import bound_lengths, width_of
+from refluent.compiler.derivatives.checkpoints import FEWEST_SLOTS, MOST_LOCAL_BYTES, Checkpointing
+from refluent.compiler.derivatives.tape import TapeLayout, bound_lengths, width_of
 from refluent.compiler.ir import Value
 from refluent.compiler.operations import BLOCK_COLLECTIVES
 from refluent.compiler.sizes import ceil_div
 from refluent.simt.call import BoundLaunch
+from refluent.simt.executable import MOST_TAPE_ELEMENTS, Scalars, bytes_per_thread
 
 # A loop keeps checkpoints if its tapes would take more bytes than this: in the whole launch on a
 # GPU, and on the CPU in one block, where they should stay in a cache.
 MOST_BYTES = {"cuda": 2**28, "cpu": 2**20}
 SHORT_LOOP, LONGEST_SPAN = 32, 16
 USUAL_SLOTS = 6, 64  # For a loop whose length depends on data.
-_MOST_LOCAL_BYTES = 1024  # What a GPU sets aside for each thread anyway.
+# A launch leaves residuals if its threads run this many iterations in all, and the residuals are at
+# most this many times as large as its tensors. They are held until the backward pass.
+FEWEST_ITERATIONS, MOST_RESIDUALS = {"cuda": 2**20, "cpu": 2**16}, 1
 
 
 class LongLoops(NamedTuple):
@@ -51,10 +54,10 @@ def long_loops(call: BoundLaunch, family: Family, plain: Derived) -> LongLoops:
             continue
         is_light = not any(contains(op, {"loop", *BLOCK_COLLECTIVES}) for op in loop.blocks[0].ops)
         span = LONGEST_SPAN if is_light else 1
-        while span > 1 and (span * size > _MOST_LOCAL_BYTES or 2 * span > most):
+        while span > 1 and (span * size > MOST_LOCAL_BYTES or 2 * span > most):
             span //= 2
         spans = ceil_div(bound_lengths(family.kernel, {})[run][1], span)  # In any launch.
-        if span > 1 and 2 * (spans + span) * size <= _MOST_LOCAL_BYTES:
+        if span > 1 and 2 * (spans + span) * size <= MOST_LOCAL_BYTES:
             found.checkpointing[run] = Checkpointing(span, spans)
             continue
         affordable = MOST_BYTES[place] // (4 * (size + 4) * threads)
@@ -63,6 +66,23 @@ def long_loops(call: BoundLaunch, family: Family, plain: Derived) -> LongLoops:
         slots = max(
             slots, math.isqrt(2 * fewest // span) + 2, min(4 * affordable, fewest // span + 1)
         )
-        found.checkpointing[run] = Checkpointing(span)
+        found.checkpointing[run] = Checkpointing(span, None, slots < ceil_div(most, span))
         found.slots[run] = max(FEWEST_SLOTS, min(slots, ceil_div(most, span)))
     return found
+
+
+def is_slow_to_repeat(call: BoundLaunch, family: Family) -> bool:
+    """Whether running the launch again would take longer than saving its residuals."""
+    geometry, bounds = call.plan.geometry, launch_bounds(call, family)
+    loops = (op for op in family.kernel.body.walk() if op.name == "loop")
+    trips = max((bounds[op.attr.overall][1] for op in loops), default=0)
+    iterations = trips * geometry.blocks * geometry.threads
+    return trips > SHORT_LOOP and iterations >= FEWEST_ITERATIONS[call.plan.device.type]
+
+
+def may_hold(call: BoundLaunch, layout: TapeLayout, lengths: Scalars) -> bool:
+    plan = call.plan
+    threads = plan.geometry.blocks * math.prod(plan.geometry.corner)
+    given = sum(shape.numel() * array.dtype.itemsize for array, shape in plan.shapes.items())
+    size = threads * bytes_per_thread(layout, lengths)
+    return size <= min(MOST_RESIDUALS * given, MOST_TAPE_ELEMENTS)

@@ -8,16 +8,18 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from support.kernels import FEW_CHECKPOINTS
+from support.kernels import FEW_CHECKPOINTS, leaving_residuals
 from support.random_kernels.duals import Conditioning, Dual, dual
 from support.random_kernels.reference import run_as_python
 from support.random_kernels.variations import INPUTS
 
 from refluent import simt
 from refluent.compiler import pipeline
+from refluent.compiler.analysis import products
 from refluent.compiler.capabilities import GPU
+from refluent.compiler.dtypes import I64
 from refluent.compiler.errors import DerivativeError, RaceError
-from refluent.compiler.passes import software_pipeline, staging
+from refluent.compiler.passes import software_pipeline, staging, versioning
 from refluent.simt import differentiation, executable, privatisation, taping
 
 _OF_VALUES = ("interpreter", "values")
@@ -63,7 +65,8 @@ def check(program, device, seed, only=None):
 
     With an odd seed, the CPU also gets the rewrites that are meant for GPUs. With two seeds
     in three, even short loops are cut into tiles. With four in five, even two blocks add to copies.
-    With two in three, every loop keeps checkpoints, and has too few slots for them all.
+    With two in three, every loop keeps checkpoints, and has too few slots for them all. With half,
+    launches leave residuals, and loops that write try plain products and meet a NaN on the way.
     `only` names the one stage to run after the interpreter's.
     """
     as_gpu = seed % 2 and torch.device(device).type == "cpu"
@@ -83,6 +86,8 @@ def check(program, device, seed, only=None):
         mock.patch.multiple(staging, **_SMALL_TILES) if seed % 3 else nullcontext(),
         mock.patch.object(software_pipeline, "SMALLEST_BODY", 1 if seed % 5 < 2 else 48),
         mock.patch.multiple(taping, **FEW_CHECKPOINTS) if seed // 2 % 3 else nullcontext(),
+        leaving_residuals() if seed // 6 % 2 else nullcontext(),
+        _meeting_nans() if seed // 12 % 2 else nullcontext(),
     ):
         stages = (
             *_OF_VALUES,
@@ -91,6 +96,26 @@ def check(program, device, seed, only=None):
             "overlap",
         )
         return _check_with_some_data(program, device, {"interpreter", only} if only else stages)
+
+
+@contextmanager
+def _meeting_nans():
+    """Some threads' writes get a NaN in some iterations, as if from a product of 0 and infinity."""
+    tested = versioning._Lean.tested
+
+    def spoilt(lean, write, *operands):
+        *others, value = operands
+        if value.type.is_float:
+            step = lean.term(lean.new(lean.original.blocks[0].params[0])).cast(I64)
+            is_hit = ((step + lean.thread_in_block() + write.position.line) % 5).eq(0)
+            value = is_hit.select(math.nan, value).value
+        return tested(lean, write, *others, value)
+
+    with (
+        mock.patch.object(versioning._Lean, "tested", spoilt),
+        mock.patch.object(products, "FEWEST_PRODUCTS", -1000),
+    ):
+        yield
 
 
 def _rubbish(empty):

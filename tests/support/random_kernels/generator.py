@@ -7,6 +7,7 @@ something is absent, so kernels that had everything would never meet them.
 from random import Random
 
 import torch
+from support.random_kernels.blending import Blending
 from support.random_kernels.expressions import BLOCK, THREAD, WARP, Scope
 from support.random_kernels.memory import Buffer
 from support.random_kernels.program import NUMBERS, UNUSED_SLOT, Argument, Launch, Program
@@ -64,10 +65,13 @@ def generate(seed):
         weights["walk"] = sum(weights.values()) / 2
     if Random(f"vectors in {seed}").random() < 0.25:
         weights["vectors"] = sum(weights.values()) / 6
+    if Random(f"blend in {seed}").random() < 0.15:
+        weights["blend"] = sum(weights.values()) / 3
+        launch = Random(seed).choice([launch, Launch((1,), (32,))]) if launch.block else launch
     return _Kernel(random, launch, weights).program()
 
 
-class _Kernel(Statements, Vectors, Walks):
+class _Kernel(Statements, Blending, Vectors, Walks):
     def program(self):
         dtype = self.pick(torch.float64, torch.float64, torch.float32)
         self.careless = self.chance(0.03)
@@ -75,6 +79,7 @@ class _Kernel(Statements, Vectors, Walks):
         buffers = self.draw_buffers()
         arguments = self.draw_arguments(buffers)
         arguments += self.draw_lines() if "walk" in self.weights else []
+        arguments += self.draw_rows() if "blend" in self.weights else []
         self.arrays = list(dict.fromkeys(x.name for x in (*arguments, *buffers)))
         lines, scope = self.coordinates()
         start = [line for buffer in buffers for line in self.declare(buffer, scope)]

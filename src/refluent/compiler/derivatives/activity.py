@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from refluent.compiler.analysis.flow import merges, reachable
@@ -30,6 +30,11 @@ class Activity:
 
     def __contains__(self, item: object) -> bool:
         return item in self.varied and item in self.useful
+
+    def include(self, values: Collection[Value]) -> None:
+        """Takes new values to be active."""
+        self.varied.update(values)
+        self.useful.update(values)
 
 
 def _is_float(item: Value | Array) -> bool:

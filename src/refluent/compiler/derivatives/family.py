@@ -17,7 +17,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
 
-from refluent.compiler.analysis.flow import uses
+from refluent.compiler.analysis.flow import nested, uses
 from refluent.compiler.analysis.memory import written_arrays
 from refluent.compiler.analysis.sites import Coverage
 from refluent.compiler.derivatives.activity import Activity
@@ -35,12 +35,13 @@ from refluent.compiler.derivatives.refusals import (
     refuse_unordered,
     refuse_unsound,
 )
+from refluent.compiler.derivatives.residuals import Residuals
 from refluent.compiler.derivatives.reverse import reverse
 from refluent.compiler.derivatives.rules import SELECTING, coupled_slopes
 from refluent.compiler.derivatives.tape import count_lengths, is_tape, label_loops
 from refluent.compiler.derivatives.tiles import merge_copies
 from refluent.compiler.ir import Array, Function, Space, Value
-from refluent.compiler.operations import READS, WRITES
+from refluent.compiler.operations import OBSERVED, READS, WRITES
 from refluent.compiler.passes.converge import converge
 from refluent.compiler.passes.optimise import optimise, tidy
 
@@ -70,12 +71,13 @@ class Role:
 
 @dataclass(frozen=True, eq=False)
 class Derived:
-    """A derivative's kernel. Besides the journal, its global arrays are those in `roles`."""
+    """A derivative's kernel. Its global arrays are the journal, any residuals and the `roles`."""
 
     function: Function
     roles: dict[Array, Role]
     outputs: dict[Array, Array]  # Where it leaves its result for each of the kernel's arrays.
     coverages: dict[Array, Coverage] = field(default_factory=dict)  # Zeros it may not need.
+    residuals: Residuals | None = None
 
     @property
     def inputs(self) -> list[Array]:
@@ -125,6 +127,7 @@ class Family:
         self._recorders: dict[bool, Checked | None] = {}
         self._inputs = {x: Role(Kind.INPUT, x) for x in kernel.params if isinstance(x, Array)}
         self._members: dict[tuple[int | None, int, Long], Derived] = {}
+        self._resumed: dict[Long, Derived | None] = {}
         self._countings: dict[tuple[Value, ...], Derived] = {}
 
     @cached_property
@@ -190,6 +193,23 @@ class Family:
         """
         return self._member(inner if inner and self._slopes else 0, order, long)
 
+    def resumed(self, long: Long) -> Derived | None:
+        """The first gradient, from residuals. None if a launch cannot leave any, or need not."""
+        if long not in self._resumed:
+            self._resumed.setdefault(long, self._from_residuals(long))
+        return self._resumed[long]
+
+    def _from_residuals(self, long: Long) -> Derived | None:
+        # With too few slots, a gradient would overwrite what a second one needs.
+        spent = {run for run, checkpointing in long if checkpointing.has_few_slots}
+        for op, around in nested(self.kernel.body):
+            if op.name in OBSERVED or (op.name == "loop" and not around and op.attr.run in spent):
+                return None
+        if self.journal.sites or self.races.varying or self.contests:
+            return None
+        found = self._reverse(0, long, from_residuals=True)
+        return found if found.residuals and found.residuals.layout.arrays else None
+
     @cached_property
     def _slopes(self) -> list[Value]:
         return coupled_slopes(self._as_given, self.active)
@@ -226,13 +246,14 @@ class Family:
         if reversing_tangents:
             refuse_selecting(kernel, activity)
 
-    def _reverse(self, inner: int, long: Long) -> Derived:
+    def _reverse(self, inner: int, long: Long, from_residuals: bool = False) -> Derived:
         base = self._member(None, 0)
         for direction in range(inner):  # Not optimised, since tapes go by the kernel's own loops.
             base = self._along_one_more(base, direction)
         seeded = list(base.outputs.values())
         scatters = {} if inner else self.races.scatters
-        made = reverse(base.function, self.active, seeded, scatters, dict(long))
+        function = self.kernel if from_residuals else base.function
+        made = reverse(function, self.active, seeded, scatters, dict(long), from_residuals)
         roles = {x.verdict: Role(Kind.NOTE, x.verdict) for x in scatters.values()}
         roles |= {x.claims: Role(Kind.ZEROS, of) for of, x in scatters.items()}
         made = replace(
@@ -250,8 +271,9 @@ class Family:
         function, gathered = scatter_to_gather(scattering.function, sums)
         function, filled = elide_zero_fill(function, [x for x in sums if x not in gathered])
         if function is scattering.function:
-            return scattering
-        return replace(_finished(function, roles, outputs), coverages=gathered | filled)
+            return replace(scattering, residuals=made.residuals)
+        found = _finished(function, roles, outputs)
+        return replace(found, coverages=gathered | filled, residuals=made.residuals)
 
     def _along_one_more(self, base: Derived, direction: int) -> Derived:
         seeds = [

@@ -17,11 +17,11 @@ from refluent.compiler.analysis.flow import nested, uses
 from refluent.compiler.analysis.memory import load_timing, storage, written, written_arrays
 from refluent.compiler.derivatives.checkpoints import Checkpointing, LoopTape
 from refluent.compiler.derivatives.journal import Keeping
-from refluent.compiler.derivatives.tape import mark
+from refluent.compiler.derivatives.tape import ONCE, mark, tape
 from refluent.compiler.derivatives.tiles import find_tiles
+from refluent.compiler.dtypes import I64
 from refluent.compiler.ir import Array, Function, Op, Space, Value
 from refluent.compiler.operations import COLLECTIVES, WRITES
-from refluent.compiler.passes.promote import variable
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
 
 
@@ -32,23 +32,31 @@ class Memory:
     - What it never writes again is loaded from the first run's copy.
     - A shared tile that a loop fills anew in each iteration is filled again.
     - Anything else is kept on a tape, as are the results of shuffles.
+
+    If the first run `is_launch`, it has no copies, and only its tapes outlast it.
     """
 
-    def __init__(self, function: Function, checkpointing: Mapping[Value, Checkpointing]) -> None:
-        self.function, self.checkpointing = function, checkpointing
+    def __init__(
+        self,
+        function: Function,
+        checkpointing: Mapping[Value, Checkpointing],
+        is_launch: bool = False,
+    ) -> None:
+        self.function, self.checkpointing, self.is_launch = function, checkpointing, is_launch
         while sites := self._unkept():  # Marking simplifies, which can change what is needed.
             self.function = mark(self.function, sites)
         changing = written_arrays(self.function.body)
         self.copies = {
             x: replace(x, strides=None)
             for x in function.params
-            if x in changing and x.space is Space.GLOBAL
+            if x in changing and x.space is Space.GLOBAL and not is_launch
         }
 
     def _unkept(self) -> set[Op]:
         """Sorts the loads, and gives the operations that need a tape and have none yet."""
         function = self.function
-        early, self.late = load_timing(function.body)
+        early, late = load_timing(function.body)
+        self.late = set() if self.is_launch else late
         changing = written(function.body)
         self.early = {
             op
@@ -81,7 +89,7 @@ class Memory:
 class FirstRun(Keeping):
     """The kernel, writing only to copies and tapes.
 
-    For each outermost loop, `outcomes` has its tape, and variables for its trips and its results.
+    For each outermost loop, `outcomes` has its tape, and one for its trips and for each result.
     """
 
     def __init__(self, memory: Memory) -> None:
@@ -91,21 +99,21 @@ class FirstRun(Keeping):
         arrays = (memory.source(op) for op, _ in ops if op.name in WRITES)
         self.ordered = frozenset(x for x in arrays if x.space is not Space.LOCAL)
         self.outcomes = {
-            op: (memory.new_tape(op), [variable(x.type) for x in op.operands])
+            op: (memory.new_tape(op), [tape(x.type, ONCE) for x in op.operands])
             for op, around in ops
             if op.name == "loop" and not around
         }
 
     def rewrite(self, op: Op) -> Values:
         if op in self.outcomes:
-            (count, *initial), (tape, variables) = self.all_new(op.operands), self.outcomes[op]
-            results = tape.record(self, count, initial, partial(self.inline, op.blocks[0]))
-            for array, value in zip(variables, results, strict=True):
-                self.store(array, (), value)
+            (count, *initial), (states, kept) = self.all_new(op.operands), self.outcomes[op]
+            results = states.record(self, count, initial, partial(self.inline, op.blocks[0]))
+            for array, value in zip(kept, results, strict=True):
+                self.store(array, (zero(I64),), value)
             return results[1:]
         if op.array is not None:
             return self.like(op, self.all_new(op.operands), self.memory.source(op))
-        if op.name in COLLECTIVES and op.name != "shuffle":
+        if op.name in COLLECTIVES and op.name != "shuffle" and not self.memory.is_launch:
             op = replace(op, attr=self.ordered)
         return super().rewrite(op)
 
@@ -153,13 +161,13 @@ class Recomputation(Rewriter):
         """Keeps what the loop carries into each iteration, in case this run of it is swept."""
         count, *initial = self.all_new(op.operands)
         if op in self.outcomes:
-            tape, variables = self.outcomes[op]
-            trips, *results = (self.load(array, ()) for array in variables)
+            states, kept = self.outcomes[op]
+            trips, *results = (self.load(array, (zero(I64),)) for array in kept)
         else:
-            tape = self.memory.new_tape(op)
+            states = self.memory.new_tape(op)
             self.copy_tiles(op)
-            trips, *results = tape.record(self, count, initial, partial(self.iterate, op))
+            trips, *results = states.record(self, count, initial, partial(self.iterate, op))
         # The clamp changes nothing, but shows later passes how small the number is.
         trips = self.term(trips).apply("min", count).apply("max", 0).value
-        self.taped[op] = trips if tape.stops_early else count, tape
+        self.taped[op] = trips if states.stops_early else count, states
         return results

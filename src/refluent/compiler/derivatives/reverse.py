@@ -10,16 +10,19 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import takewhile
 
 from refluent.compiler.analysis.uniformity import IN_WARP, variations
 from refluent.compiler.derivatives.activity import Activity
 from refluent.compiler.derivatives.checkpoints import Checkpointing, Cotangents
+from refluent.compiler.derivatives.projection import project
 from refluent.compiler.derivatives.replay import FirstRun, Memory, Recomputation
+from refluent.compiler.derivatives.residuals import Residuals, split
 from refluent.compiler.derivatives.rules import active_operands, times_partial, total
 from refluent.compiler.derivatives.shadows import Scatter, Shadows
 from refluent.compiler.derivatives.shuffles import unshuffle
 from refluent.compiler.ir import Array, Block, Const, Function, Op, Space, Value
-from refluent.compiler.operations import BLOCK_COLLECTIVES, COLLECTIVES, WRITES
+from refluent.compiler.operations import BLOCK_COLLECTIVES, COLLECTIVES, REPEATABLE, WRITES
 from refluent.compiler.passes.promote import promote
 from refluent.compiler.passes.rewrite import Values, zero
 from refluent.compiler.primitives import PRIMITIVES
@@ -34,6 +37,7 @@ class Reversed:
     copies: dict[Array, Array]  # Of written arrays, as they were before the launch.
     winners: dict[Array, Array]  # Of arrays with selecting atomics, as they were after it.
     tiles: dict[Array, Array]  # For `tiles.merge_copies`.
+    residuals: Residuals | None
 
 
 def reverse(
@@ -42,18 +46,20 @@ def reverse(
     outputs: Collection[Array],
     scatters: Mapping[Array, Scatter],
     checkpointing: Mapping[Value, Checkpointing],
+    from_residuals: bool = False,
 ) -> Reversed:
     """`function` must be converged and repeatable, with its loops labelled.
 
     The caller adds the arrays of the `scatters` to the parameters.
     """
-    memory = Memory(function, checkpointing)
+    memory = Memory(function, checkpointing, is_launch=from_residuals)
     activity = Activity(memory.function, inputs, outputs)
     shadows = Shadows(memory.function, activity, inputs, outputs, scatters)
     first_run = FirstRun(memory)
     b = _Sweep(first_run, activity, shadows)
     shadows.clear(b)
-    b.block.ops += first_run.run(memory.function).body.ops
+    first = first_run.run(memory.function)
+    b.block.ops += () if from_residuals else first.body.ops
     b.inline(memory.function.body)
     b.sweep(memory.function.body, {})
 
@@ -62,7 +68,9 @@ def reverse(
 
     added = parameters(shadows.arrays), parameters(memory.copies), parameters(shadows.winners)
     params = (*function.params, *(new for arrays in added for new in arrays.values()))
-    return Reversed(promote(replace(function, params=params, body=b.block)), *added, b.originals)
+    sweep = replace(function, params=params, body=b.block)
+    residuals, sweep = split(first, sweep) if from_residuals else (None, sweep)
+    return Reversed(promote(sweep), *added, b.originals, residuals)
 
 
 def cotangents_of_parameters(function: Function, inputs: Values) -> Function:
@@ -83,6 +91,7 @@ class _Sweep(Recomputation):
         memory = self.memory
         self.activity = activity
         self.shadows = shadows
+        self.loops = 0  # How many are around the operation that is being swept.
         shuffles = any(op.name == "shuffle" for op in memory.function.body.walk())
         self.variation = variations(memory.function) if shuffles else {}
 
@@ -98,11 +107,13 @@ class _Sweep(Recomputation):
 
     def sweep(self, block: Block, cotangents: Cotangents) -> Cotangents:
         """From the cotangents of a recomputed block's results to those of what it was given."""
-        for op in reversed(block.ops):
+        ops = list(block.ops)
+        while ops:
+            op = ops.pop()
             self.position = op.position
             given = [cotangents.pop(result, None) for result in op.results]
             if op.name == "if":
-                self.sweep_if(op, given, cotangents)
+                self.sweep_if(op, given, cotangents, ops)
             elif op.name == "loop":
                 self.sweep_loop(op, given, cotangents)
             else:
@@ -138,12 +149,16 @@ class _Sweep(Recomputation):
                 self.bind(op.operands[:1], self.all_new(op.results))
             self.add(cotangents, op.operands[0], given)
 
-    def sweep_if(self, op: Op, given: list[Value | None], cotangents: Cotangents) -> None:
+    def sweep_if(
+        self, op: Op, given: list[Value | None], cotangents: Cotangents, earlier: list[Op]
+    ) -> None:
         condition, sides, found = self.new(op.operands[0]), (Block(), Block()), []
         for side, block in zip(sides, op.blocks, strict=True):
             with self.inside(side):
                 self.inline(block)
                 found.append(self.sweep(block, self.seeded(block.results, given)))
+        if self.loops:
+            self.sink(earlier, list(zip(sides, found, strict=True)), set(cotangents))
         outer = list({**found[0], **found[1]})
         for side, amounts in zip(sides, found, strict=True):
             side.results = tuple(amounts.get(value) or zero(value.type) for value in outer)
@@ -152,7 +167,35 @@ class _Sweep(Recomputation):
         for value, amount in zip(outer, results, strict=True):
             self.add(cotangents, value, amount)
 
+    def sink(
+        self, earlier: list[Op], sides: list[tuple[Block, Cotangents]], elsewhere: set[Value]
+    ) -> None:
+        """Sweeps, inside a branch, the operations before it that get a cotangent only there.
+
+        An iteration that skips the branch, as one beyond a cut-off does, then adds no zeros.
+        """
+        for op in takewhile(lambda x: x.name in REPEATABLE and not x.blocks, reversed(earlier)):
+            givers = [(side, found) for side, found in sides if op.result in found]
+            # A plain store stays where it is: it is cheaper if every iteration makes it.
+            may_move = op.name != "load" or self.shadows.is_contended(op)
+            if len(givers) == 1 and op.result not in elsewhere and may_move:
+                ((side, found),) = givers
+                self.position = op.position
+                with self.inside(side):
+                    self.sweep_op(op, found.pop(op.result), found)
+            elif givers or op.result in elsewhere:
+                elsewhere.update(op.operands)
+
     def sweep_loop(self, op: Op, given: list[Value | None], cotangents: Cotangents) -> None:
+        seeded = self.seeded(op.results, given)
+        if projected := project(op, seeded, self.activity):
+            self.activity.include(projected.new_values)
+            self.rewrite_all(projected.ops)
+            *others, product = projected.ops[-1].results
+            cotangents |= {x: seeded[x] for x in others if x in seeded}
+            cotangents[product] = Const(product.type, 1)
+            self.sweep(Block(ops=projected.ops), cotangents)
+            return
         (body,) = op.blocks
         trips, tape = self.taped[op]
         carried = body.params[1:]
@@ -170,7 +213,9 @@ class _Sweep(Recomputation):
             self.emit("barrier", attr=own)
         last = [given[k] or zero(carried[k].type) for k in active]
         step = partial(self.iterate, op)
+        self.loops += 1
         first, sums = tape.go_back(self, trips, self.tiles, step, back, last, cotangents)
+        self.loops -= 1
         starts = (op.operands[1 + k] for k in active)
         for value, amount in (*zip(starts, first, strict=True), *sums.items()):
             self.add(cotangents, value, amount)

@@ -90,16 +90,22 @@ class Shadows:
         if any(array.space is Space.SHARED for array in self.arrays):
             b.emit("barrier", attr=self.exchanged)
 
+    def is_contended(self, load: Op) -> bool:
+        """Whether other threads may add to the same element of the shadow."""
+        return not (
+            load.array in self._once or load.array in self._own_loads or load in self._updates
+        )
+
     def add_for_load(self, b: Rewriter, op: Op, cotangent: Value) -> None:
         shadow, indices = self.arrays[op.array], b.all_new(op.indices)
         if op.array in self.winners:
             b.store(self.winners[op.array], indices, b.new(op.result))
         if op.array in self._once:
             b.store(shadow, indices, cotangent)
-        elif op.array in self._own_loads or op in self._updates:
-            b.store(shadow, indices, b.apply("add", b.load(shadow, indices), cotangent))
-        else:
+        elif self.is_contended(op):
             b.atomic("add", shadow, indices, cotangent)
+        else:
+            b.store(shadow, indices, b.apply("add", b.load(shadow, indices), cotangent))
 
     def of_write(self, b: Rewriter, op: Op) -> Value:
         """The cotangent of the value written. What it replaced has none from here on."""

@@ -180,7 +180,7 @@ class TapeLayout:
             self.arrays.append(Array(TAPE, type, shape))
             for array, start in zip(group, starts, strict=True):
                 self._places[array] = self.arrays[-1], Const(I64, start)
-        self.lengths = [x for x in dict.fromkeys(length for length, _ in groups) if x != ONCE]
+        self.lengths = [*dict.fromkeys(x for x, _ in groups if not isinstance(x, Const))]
 
     def apply(self, function: Function, *, drop_overruns: bool = False) -> Function:
         """An access past a tape's end is a fault, or with `drop_overruns` a store is skipped."""

@@ -18,7 +18,7 @@ from itertools import groupby
 from refluent.compiler.analysis.flow import contains, deciders, uses
 from refluent.compiler.analysis.uniformity import IN_BLOCK, IN_WARP, variations
 from refluent.compiler.dtypes import I64
-from refluent.compiler.ir import FOREVER, TRUE, Block, Function, Hint, Op, Value
+from refluent.compiler.ir import FOREVER, TRUE, WARP, Block, Const, Function, Hint, Op, Value
 from refluent.compiler.operations import BLOCK_COLLECTIVES, COLLECTIVES
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
 from refluent.compiler.primitives import PRIMITIVES
@@ -40,7 +40,7 @@ def _widest_wait(block: Block) -> int:
 class Convergence(Rewriter):
     def __init__(self, function: Function, whole_block: bool) -> None:
         super().__init__()
-        self.whole_block = whole_block
+        self.whole_block, self.are_warps_whole = whole_block, function.has_whole_warps()
         self.variation = variations(function, converged=True)
         self.uses = Counter(uses(function.body))
         self.active: Value = TRUE  # Whether this thread would really be here.
@@ -81,7 +81,10 @@ class Convergence(Rewriter):
 
     def rewrite(self, op: Op) -> Values:
         if op.name in ("block_count", "ballot"):
-            return self.like(op, [self.apply("and", self.new(op.operands[0]), self.active)])
+            condition = self.apply("and", self.new(op.operands[0]), self.active)
+            if op.name == "ballot" and condition == TRUE and self.are_warps_whole:
+                return (Const(I64, 2**WARP - 1),)
+            return self.like(op, [condition])
         if op.attr is Hint.BY_ALL:
             return self.under(TRUE, op.blocks[0])
         if not op.blocks or not contains(op, COLLECTIVES):

@@ -53,6 +53,12 @@ def stage_loads(function: Function) -> Function:
     return converge(staging.run(function)) if staging.tiles else function
 
 
+def shared_room(function: Function) -> float:
+    """The bytes of shared memory that a pass may add, on any GPU."""
+    own = (array for array in function.arrays() if array.space is Space.SHARED)
+    return _MOST_SHARED_BYTES - sum(map(_bytes, own))
+
+
 def _bytes(array: Array) -> float:
     sizes = [x.value if isinstance(x, Const) else math.inf for x in array.shape]
     return math.prod(sizes) * array.dtype.itemsize
@@ -66,8 +72,7 @@ class _Staging(Rewriter):
         self.staged: dict[Op, tuple[Array, Value]] = {}  # Where each load is, in a tile's loop.
         self.uneven: dict[Op, list[Op]] = {}  # Loops with a count for each thread, and theirs.
         self.changing = written(function.body)
-        own = [array for array in function.arrays() if array.space is Space.SHARED]
-        self.room = _MOST_SHARED_BYTES - sum(map(_bytes, own))
+        self.room = shared_room(function)
         self.given = {x for x in function.params if isinstance(x, Value)}
         candidates = [(op, around) for op, around in nested(function.body) if self.suits(op)]
         variation = variations(function, converged=True) if candidates else {}

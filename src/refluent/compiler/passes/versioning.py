@@ -5,8 +5,8 @@
       load x[k]                            else: the loop as it was
 
 - Bounds checks are hoisted: an index that moves steadily is in bounds if it is so at both ends.
-- `scale` differs from a product only where that is NaN, which then reaches the loop's results. So a
-  loop without effects first runs with plain products, and again with care only if it gave a NaN.
+- A loop first runs with plain products for its `scale`s, and again with care only if it made a
+  NaN. From its first NaN on, a thread adds nothing to memory, and the second run makes those adds.
 - On a GPU, any branch keeps iterations from overlapping. So a short loop takes both sides of one
   that nearly always goes the same way. And it first runs with speculative divisions and roots,
   which give NaN for rare operands in place of branching, and again if any of those did.
@@ -14,18 +14,24 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
+
 from refluent.compiler.analysis.flow import contains, defined_in, producer, reachable, size
 from refluent.compiler.analysis.magnitudes import is_never_negative
-from refluent.compiler.analysis.memory import influences
+from refluent.compiler.analysis.memory import influences, plain_sums
+from refluent.compiler.analysis.products import PlainProducts, plain_products
 from refluent.compiler.capabilities import Capabilities
 from refluent.compiler.dtypes import F32, I32, I64
-from refluent.compiler.ir import TRUE, Block, Const, Function, Hint, Op, Value
-from refluent.compiler.operations import COLLECTIVES, REPEATABLE
-from refluent.compiler.passes.rewrite import Rewriter, Values
+from refluent.compiler.ir import FALSE, TRUE, Array, Block, Const, Function, Hint, Op, Value
+from refluent.compiler.operations import COLLECTIVES, WRITES
+from refluent.compiler.passes.initialise import for_each_element
+from refluent.compiler.passes.rewrite import Rewriter, Values, zero
 from refluent.compiler.primitives import PRIMITIVES
 from refluent.compiler.terms import Term
 
 _LARGEST_BODY = 300
+_LARGEST_SWEEP = 2000  # A loop with `scale`s gains more from a copy.
 _LARGEST_STREAM = 48
 _NEARLY_ZERO = 1e-3
 
@@ -33,74 +39,115 @@ _DEEPEST_INDEX = 8
 
 
 def version_loops(function: Function, target: Capabilities) -> Function:
-    """`function` must be narrowed."""
-    return _Versioning(target.predication).run(function)
+    """`function` must be converged and narrowed."""
+    return _Versioning(target, plain_sums(function)).run(function)
 
 
 class _Versioning(Rewriter):
-    def __init__(self, predicates: bool) -> None:
+    def __init__(self, target: Capabilities, sums: set[Op]) -> None:
         super().__init__()
-        self.predicates = predicates
+        self.target, self.sums = target, sums
+        self.is_due: dict[Op, Value] = {}  # Of each sum, whether the lean copy left it out.
 
     def rewrite(self, op: Op) -> Values:
-        if (
-            op.name == "loop"
-            and op.attr != Hint.NOT_VERSIONED
-            and size(op.blocks[0]) <= _LARGEST_BODY
-        ):
-            is_innermost = all(inner.name != "loop" for inner in op.blocks[0].walk())
-            if is_innermost and not contains(op, COLLECTIVES):
-                return self.with_lean_copy(op)
+        if op in self.is_due:
+            *indices, value = self.all_new(op.operands)
+            return self.like(op, (*indices, self.apply("select", self.is_due[op], value, 0)))
+        if op.name == "loop" and op.attr != Hint.NOT_VERSIONED:
+            (body,) = op.blocks
+            if size(body) <= _LARGEST_SWEEP and all(inner.name != "loop" for inner in body.walk()):
+                plain = plain_products(op, self.sums)
+                if plain.products or (
+                    size(body) <= _LARGEST_BODY and not contains(op, COLLECTIVES)
+                ):
+                    return self.with_lean_copy(op, plain)
         return super().rewrite(op)
 
-    def with_lean_copy(self, loop: Op) -> Values:
-        checks, copy = _HoistedChecks(self, loop), super().rewrite
-        lean, initial = _Lean(self, loop, checks), self.all_new(loop.operands[1:])
-        if not (lean.plain_products or lean.speculative):
-            return self.branch(checks.hold.value, lambda: lean.write(self)[:-1], lambda: copy(loop))
-        *results, is_sure = self.branch(
-            checks.hold.value, lambda: lean.write(self), lambda: (*initial, TRUE)
+    def with_lean_copy(self, loop: Op, plain: PlainProducts) -> Values:
+        checks, initial = _HoistedChecks(self, loop), self.all_new(loop.operands[1:])
+        lean, copy = _Lean(self, loop, checks, plain), super().rewrite
+        if not (plain.products or lean.speculative):
+            return self.branch(
+                checks.hold.value, lambda: lean.write(self)[: len(initial)], lambda: copy(loop)
+            )
+        spares = {array: replace(array) for array in plain.saved}
+        for array, spare in spares.items():
+            self.copy_array(array, spare)
+        not_run = FALSE, Const(loop.operands[0].type, -1), zero(I32)
+        *results, is_sure, last, made = self.branch(
+            self.in_all(checks.hold, loop), lambda: lean.write(self), lambda: (*initial, *not_run)
         )
-        is_right = checks.hold & is_sure if lean.speculative else checks.hold
+        is_right = self.term(is_sure)
         for result in results:
-            if result.type.is_float and lean.plain_products:
+            if result.type.is_float and plain.products:
                 is_right &= self.apply("eq", result, result)
-        return self.branch(is_right.value, lambda: results, lambda: copy(loop))
+
+        def with_care(iteration: Value, *carried: Value) -> Values:
+            step = self.term(iteration)
+            for number, op in enumerate(plain.sums):
+                self.is_due[op] = (
+                    (step > last) | step.eq(last) & (self.term(made) <= number)
+                ).value
+            return self.inline(loop.blocks[0], iteration, *carried)
+
+        def again() -> Values:
+            for array, spare in spares.items():
+                self.copy_array(spare, array)
+            return self.like_loop(loop, self.all_new(loop.operands), with_care)
+
+        return self.branch(self.in_all(is_right, loop), lambda: results, again)
+
+    def in_all(self, condition: Term, loop: Op) -> Value:
+        """Threads that wait for each other in a loop must take the same copy of it."""
+        if not contains(loop, COLLECTIVES):
+            return condition.value
+        vote = "ballot" if self.target.warps else "block_count"
+        return self.apply("eq", *self.emit(vote, ((~condition).value,), (I64,)), 0)
+
+    def copy_array(self, source: Array, to: Array) -> None:
+        for_each_element(self, to, lambda place, _: self.store(to, place, self.load(source, place)))
 
 
 class _Lean(Rewriter):
     """Decides what one loop's lean copy does without, and writes it."""
 
-    def __init__(self, outer: _Versioning, loop: Op, checks: _HoistedChecks) -> None:
+    def __init__(
+        self, outer: _Versioning, loop: Op, checks: _HoistedChecks, plain: PlainProducts
+    ) -> None:
         super().__init__()
         self.values, self.original, self.unchecked = outer.values, loop, checks.unchecked
-        (body,) = loop.blocks
+        self.plain, (body,), predicates = plain, loop.blocks, outer.target.predication
         ops = [op for op in body.walk() if op not in self.unchecked]
-        names = {op.name for op in ops}
-        self.plain_products = "scale" in names and names <= REPEATABLE
         branches = [op for op in ops if op.name == "if"]
         self.is_stream = (
             body.results[0] == TRUE
             and len(ops) <= _LARGEST_STREAM
-            and names - {"if", *PRIMITIVES} == {"load"}
-            and all(outer.predicates and _is_lopsided(op) for op in branches)
+            and {op.name for op in ops} - {"if", *PRIMITIVES} == {"load"}
+            and all(predicates and _is_lopsided(op) for op in branches)
             and checks.cover([op for op in ops if op.name == "load" and op not in body.ops])
         )
-        self.speculative = _speculable(loop) if self.is_stream and outer.predicates else []
+        self.speculative = _speculable(loop) if self.is_stream and predicates else []
         self.is_taken: Value = TRUE  # Whether the loop as written would be here.
         self.is_sure: Value = TRUE
+        self.made: Value = zero(I32)
 
     def write(self, at: Rewriter) -> Values:
-        """Gives the loop's results, and then whether every speculative operation had an answer."""
+        """Gives the loop's results, and three more.
+
+        Those are whether nothing came out as NaN, the last iteration that began so, and the number
+        of the first of its sums that it did not make.
+        """
 
         def iteration(*params: Value) -> Values:
-            *own, self.is_sure = params
-            return *self.inline(self.original.blocks[0], *own), self.is_sure
+            *own, self.is_sure, last, made = params
+            last = self.apply("select", self.is_sure, own[0], last)
+            self.made = self.apply("select", self.is_sure, zero(I32), made)
+            return *self.inline(self.original.blocks[0], *own), self.is_sure, last, self.made
 
         self.block, self.position = at.block, at.position
-        results = self.like_loop(
-            self.original, (*self.all_new(self.original.operands), TRUE), iteration
-        )
+        operands = self.all_new(self.original.operands)
+        notes = TRUE, zero(operands[0].type), zero(I32)
+        results = self.like_loop(self.original, (*operands, *notes), iteration)
         if self.is_stream:
             self.block.ops[-1].attr = Hint.STREAMING
         return results
@@ -113,15 +160,36 @@ class _Lean(Rewriter):
             is_harmless = self.term(result).eq(result) | ~self.term(self.is_taken)
             self.is_sure = (is_harmless & self.is_sure).value
             return (result,)
-        if op.name == "if" and self.is_stream:
-            return self.both_sides(op)
-        if self.plain_products and op.name == "scale":
+        if op.name == "if":
+            return self.both_sides(op) if self.is_stream else self.either_side(op)
+        if op.name in WRITES and self.plain.products and op.attr is not Hint.SCRATCH:
+            return self.tested(op, *self.all_new(op.operands))
+        if op in self.plain.products:
             return (self.apply("mul", *self.all_new(op.operands)),)
-        if self.plain_products and op.name == "add":
-            for total, addend in (op.operands, op.operands[::-1]):
-                if factors := producer(addend, "scale"):
-                    return (self.apply("fma", *self.all_new((*factors, total))),)
+        for total, addend in (op.operands, op.operands[::-1]) if op.name == "add" else ():
+            if addend.op in self.plain.products:
+                return (self.apply("fma", *self.all_new((*producer(addend, "scale"), total))),)
         return super().rewrite(op)
+
+    def tested(self, write: Op, *operands: Value) -> Values:
+        *others, value = operands
+        self.is_sure = (self.term(value).eq(value) & self.is_sure).value
+        if write in self.plain.sums:
+            following = Const(I32, self.plain.sums.index(write) + 1)
+            self.made = self.apply("select", self.is_sure, following, self.made)
+            value = self.apply("select", self.is_sure, value, 0)
+        return self.like(write, (*others, value))
+
+    def either_side(self, op: Op) -> Values:
+        before = self.is_sure, self.made
+
+        def side(block: Block) -> Values:
+            self.is_sure, self.made = before
+            return *self.inline(block), self.is_sure, self.made
+
+        sides = (partial(side, block) for block in op.blocks)
+        *results, self.is_sure, self.made = self.branch(self.new(op.operands[0]), *sides)
+        return results
 
     def both_sides(self, op: Op) -> Values:
         outer, condition, sides = self.is_taken, self.term(self.new(op.operands[0])), []

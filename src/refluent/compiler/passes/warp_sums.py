@@ -1,7 +1,7 @@
 """Where a warp's lanes add to one address, they sum first, and sum several values together.
 
-The adds wait until the end of the iteration, so the branches around them stay as they are. At each
-round of shuffles a lane hands over half of its values, so n sums take about n shuffles, not 5 n.
+The adds wait until the end of the iteration, so the branches around them stay as they are.
+`butterfly` then writes the sums.
 
     if c:                                  if c: (u, v) = (a, b), else zeros
       atomic add total[j, 0], a     ->     if c holds in any lane:
@@ -12,14 +12,12 @@ round of shuffles a lane hands over half of its values, so n sums take about n s
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
 
-from refluent.compiler.analysis.flow import contains, parts, producer, size
+from refluent.compiler.analysis.flow import contains, parts, size
 from refluent.compiler.analysis.memory import plain_sums, storage
 from refluent.compiler.analysis.uniformity import AXES, IN_WARP, OVER_TIME, joint, variations
-from refluent.compiler.dtypes import I32, I64
+from refluent.compiler.dtypes import I64
 from refluent.compiler.ir import (
     BLOCK_SIZE,
     TRUE,
@@ -33,14 +31,14 @@ from refluent.compiler.ir import (
     Value,
 )
 from refluent.compiler.operations import COLLECTIVES, OBSERVED
-from refluent.compiler.passes.formulas import restate
+from refluent.compiler.passes.butterfly import ALL_LANES, Butterfly, LaneTables, Waiting
 from refluent.compiler.passes.lanes import Lanes
 from refluent.compiler.passes.optimise import tidy
+from refluent.compiler.passes.outer_products import OuterProduct, outer_products
 from refluent.compiler.passes.promote import promote, variable
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
 from refluent.compiler.terms import Term
 
-_ALL_LANES = WARP - 1
 _FEWEST_LANES = 8  # That share an address, for this to pay.
 _VALUES_AT_ONCE, _MOST_OPS_UNROLLED = 16, 640
 _DEEPEST_FORMULA = 16
@@ -56,7 +54,10 @@ def sum_within_warps(function: Function) -> Function:
     if unrolling.has_unrolled:
         function = tidy(unrolled)
         sites = _sites(function)
-    return promote(_WarpSums(function, sites).run(function))
+    sums = _WarpSums(function, sites)
+    function = sums.run(function)
+    function.body.ops[:0] = sums.tables.prologue.block.ops
+    return promote(function)
 
 
 def _sites(function: Function) -> dict[Op, int]:
@@ -70,15 +71,15 @@ def _sites(function: Function) -> dict[Op, int]:
         after = stride * low if low == high else 0  # Zero if it is not known.
         is_aligned = stride.bit_count() == 1
         below = stride - 1 if is_aligned else 0
-        bits[axis] = _ALL_LANES & ~below & (after - 1 if after.bit_count() == 1 else -1)
+        bits[axis] = ALL_LANES & ~below & (after - 1 if after.bit_count() == 1 else -1)
         stride = after
     variation, found = variations(function), {}
     for op in plain_sums(function):
-        free, depends = _ALL_LANES, joint(variation, op.indices)
+        free, depends = ALL_LANES, joint(variation, op.indices)
         for axis in AXES:
-            free &= ~bits[axis] if depends & axis else _ALL_LANES
+            free &= ~bits[axis] if depends & axis else ALL_LANES
         is_enough = 2 ** free.bit_count() >= _FEWEST_LANES and function.has_whole_warps()
-        if is_enough or free == _ALL_LANES:
+        if is_enough or free == ALL_LANES:
             found[op] = free
     return found
 
@@ -123,28 +124,20 @@ class _Unrolling(Rewriter):
         return 1 << max(most, 1).bit_length() - 1
 
 
-@dataclass(frozen=True, eq=False)
-class _Waiting:
-    """An add that has left, in variables, its value and whether the lane came this way.
-
-    An index is the old one if any lane can work it out, and else another variable.
-    """
-
-    site: Op
-    value: Array
-    flag: Array
-    indices: list[Value | Array]
-
-
 class _WarpSums(Rewriter):
     def __init__(self, function: Function, sites: dict[Op, int]) -> None:
         super().__init__()
-        self.sites, self.are_whole = sites, function.has_whole_warps()
+        self.sites, self.tables = sites, LaneTables(function.has_whole_warps())
+        by_all = {
+            op for op, free in sites.items() if free == ALL_LANES and function.has_whole_warps()
+        }
+        self.products = list(outer_products(function, by_all))
+        self.product_of = {site: x for x in self.products for site in x.sites}
         self.sums = plain_sums(function)
         accesses = (op for op in function.body.walk() if op.array and op not in self.sums)
         self.seen = {storage(op.array) for op in accesses}
         self.carried = {x for op in function.body.walk() for b in op.blocks for x in b.params[1:]}
-        self.waiting: list[_Waiting] = []
+        self.waiting: list[Waiting] = []
         self.flag: Array | None = None  # Of the block that is being written.
         self.is_crossing = False  # Whether that is a branch that the waiting adds will outlast.
         self.is_common = cache(self._is_common)
@@ -181,14 +174,22 @@ class _WarpSums(Rewriter):
         return self.all_new(block.results)
 
     def rewrite(self, op: Op) -> Values:
+        for lasting in (x for x in self.products if x.loop is op):
+            lasting.transpose(self, self.all_new(lasting.vector), Lanes(self).lane)
         if op not in self.sites:
             return super().rewrite(op)
-        self.flag = self.flag or self.holding(TRUE)
-        indices = [x if self.is_common(x) else self.holding(self.new(x)) for x in op.indices]
-        self.waiting.append(
-            _Waiting(op, self.holding(self.new(op.operands[-1])), self.flag, indices)
-        )
+        if (product := self.product_of.get(op)) is None:
+            self.put_off([op], op.operands[-1], None)
+        elif op is product.sites[-1]:
+            self.put_off(product.sites, product.factor, product)
         return (zero(op.result.type),)
+
+    def put_off(self, sites: list[Op], value: Value, product: OuterProduct | None) -> None:
+        self.flag = self.flag or self.holding(TRUE)
+        held = self.holding(self.new(value))
+        for op in sites:
+            indices = [x if self.is_common(x) else self.holding(self.new(x)) for x in op.indices]
+            self.waiting.append(Waiting(op, held, self.flag, indices, product))
 
     def holding(self, value: Value) -> Array:
         held = variable(value.type)
@@ -201,7 +202,7 @@ class _WarpSums(Rewriter):
         taken: dict[Array, Value] = {}
         groups = defaultdict(list)
         for add in waiting:
-            groups[self.sites[add.site], add.value.dtype].append(add)
+            groups[self.sites[add.site], add.value.dtype, add.product].append(add)
             for held in (add.flag, add.value, *add.indices):
                 if isinstance(held, Array) and held not in taken:
                     taken[held] = self.load(held, ())
@@ -209,7 +210,7 @@ class _WarpSums(Rewriter):
                     self.block.ops.insert(0, self.block.ops.pop())
         flags = dict.fromkeys(x.flag for x in waiting)
         votes = {x: self.term(self.emit("ballot", (taken[x],), (I64,))[0]) for x in flags}
-        for (free, _), adds in groups.items():
+        for (free, *_), adds in groups.items():
             self.position = adds[0].site.position
             anyone = self.term(zero(I64))
             for flag in dict.fromkeys(x.flag for x in adds):
@@ -218,116 +219,9 @@ class _WarpSums(Rewriter):
                 # A lane may add for another, which sees its own accesses in their order.
                 is_seen = any(storage(x.site.array) in self.seen for x in adds)
                 self.emit("warp_barrier") if is_seen else None
-                _Reduction(self, free, taken, votes).add(adds)
+                Butterfly(self, self.tables, free, taken, votes).add(adds)
                 self.emit("warp_barrier") if is_seen else None
             sides = by_all, Block()
             self.branch(
                 anyone.ne(0).value, partial(self.emit, "if", (TRUE,), (), Hint.BY_ALL, None, sides)
             )
-
-
-class _Reduction:
-    """Writes one group's shuffles and atomics. Lanes that differ in `free` bits share addresses."""
-
-    def __init__(
-        self, b: _WarpSums, free: int, taken: dict[Array, Value], votes: dict[Array, Term]
-    ) -> None:
-        self.b, self.free, self.taken, self.lanes = b, free, taken, Lanes(b)
-        self.restated: dict[Value, Value] = {}
-        lane, group = self.lanes.lane, sum(1 << k for k in range(WARP) if not k & ~free)
-        self.is_here = {flag: (mask >> lane & 1).ne(0) for flag, mask in votes.items()}
-        mates = b.term(Const(I64, group)) << (lane & ~free & _ALL_LANES)
-        self.present = {
-            x: mask if free == _ALL_LANES else mask & mates for x, mask in votes.items()
-        }
-
-    def add(self, adds: Sequence[_Waiting]) -> None:
-        values = [self.is_here[x.flag].select(self.taken[x.value], 0) for x in adds]
-        # For each lane, which add each of its values belongs to.
-        owners: list[list[_Waiting | None]] = [[*adds] for _ in range(WARP)]
-        if not self.b.are_whole:
-            values = [self.lanes.reduce("add", value) for value in values]
-            owners[1:] = [[None] * len(adds)] * (WARP - 1)
-        for distance in (16, 8, 4, 2, 1) if self.b.are_whole else ():
-            if distance & self.free:
-                half = (len(values) + 1) // 2
-                values = self.exchange(values[:half], values[half:], distance)
-                owners = [
-                    [*own[half:], None][:half] if lane & distance else own[:half]
-                    for lane, own in enumerate(owners)
-                ]
-        addresses = {x: [self.index(x, index) for index in x.indices] for x in adds}
-        for place, total in enumerate(values):
-            for array in dict.fromkeys(x.site.array for x in adds):
-                mine = [
-                    x if x and x.site.array is array else None for x in (y[place] for y in owners)
-                ]
-                if any(mine):
-                    self.finish(array, total, mine, addresses)
-
-    def exchange(self, lower: list[Term], upper: list[Term], distance: int) -> list[Term]:
-        b, n, sums = self.b, Const(I64, distance), []
-        is_upper = (self.lanes.lane & distance).ne(0)
-        for low, high in zip(lower, [*upper, None], strict=False):
-            kept = low if high is None else is_upper.select(high, low)
-            given = low if high is None else is_upper.select(low, high)
-            sums.append(kept + b.shuffle("xor", given.value, n))
-        return sums
-
-    def index(self, add: _Waiting, index: Value | Array) -> tuple[Value, int]:
-        """As a value and a constant to add, since neighbours often differ only by that."""
-        b = self.b
-        if isinstance(index, Array):
-            present = self.present[add.flag]
-            source = ((present & -present) - 1).apply("popcount").cast(I64)
-            value = b.cast(self.taken[index], I64 if add.site.array.large else I32)
-            return b.cast(b.shuffle("index", value, source.value), I64), 0
-        offset = 0
-        while (terms := producer(index, "check")[:1] or producer(index, "add")) and all(
-            isinstance(x, Const) for x in terms[1:]
-        ):
-            index, offset = terms[0], offset + sum(x.value for x in terms[1:])  # type: ignore[attr-defined]
-        if isinstance(index, Const):
-            return zero(I64), offset + index.value
-        if index not in self.restated:
-            self.restated[index] = b.cast(restate(b, index, self.given), I64)
-        return self.restated[index], offset
-
-    def given(self, value: Value) -> Value | None:
-        return self.b.new(value) if value.op is None or value.op.name == "ballot" else None
-
-    def finish(
-        self,
-        array: Array,
-        total: Term,
-        owners: Sequence[_Waiting | None],
-        addresses: dict[_Waiting, list[tuple[Value, int]]],
-    ) -> None:
-        """An address is valid if a lane got to its add, past the checks."""
-        b, indices = self.b, []
-        for axis in range(array.ndim):
-            base = self.by_lane(owners, lambda x: addresses[x][axis][0])  # noqa: B023
-            offset = self.by_lane(owners, lambda x: Const(I64, addresses[x][axis][1]))  # noqa: B023
-            indices.append((base + offset).value)
-        is_due = self.by_lane(owners, lambda x: self.present[x.flag].value).ne(0)
-        is_due &= self.is_among([k for k, x in enumerate(owners) if x])
-
-        def add() -> None:
-            b.atomic("add", array, indices, total.value)
-
-        b.branch(is_due.value, add)
-
-    def by_lane(self, owners: Sequence[_Waiting | None], of: Callable[[_Waiting], Value]) -> Term:
-        lanes = defaultdict(list)
-        for lane, owner in enumerate(owners):
-            if owner:
-                lanes[of(owner)].append(lane)
-        first, *others = lanes
-        chosen = self.b.term(first)
-        for value in others:
-            chosen = self.is_among(lanes[value]).select(value, chosen)
-        return chosen
-
-    def is_among(self, lanes: list[int]) -> Term:
-        mask = self.b.term(Const(I64, sum(1 << lane for lane in lanes)))
-        return (mask >> self.lanes.lane & 1).ne(0)
