@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.kernels import leaving_residuals
 
 from refluent.simt import taping
 
@@ -26,6 +27,25 @@ def test_values_and_gradients(name, device, monkeypatch):
     ours, plain, leaves = make(device, torch.float64, *sizes)
     for found, expected in zip(results(ours, leaves), results(plain, leaves), strict=True):
         assert (found - expected).norm() <= 1e-9 * expected.norm()
+
+
+@pytest.mark.parametrize("name", ["scan", "attention_by_tiles", "rnnt"])
+def test_gradients_from_residuals(name, device):
+    make, sizes, *_ = WORK[name]
+    ours, plain, leaves = make(device, torch.float64, *sizes)
+    with leaving_residuals():
+        for found, expected in zip(results(ours, leaves), results(plain, leaves), strict=True):
+            assert (found - expected).norm() <= 1e-9 * expected.norm()
+
+
+def test_a_rasterisers_gradient_repeats_to_the_bit(gpu):
+    ours, _, leaves = WORK["splat"][0](gpu, torch.float32, *WORK["splat"][2])
+    torch.use_deterministic_algorithms(True)
+    try:
+        first, *others = (results(ours, leaves)[1] for _ in range(10))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(torch.equal(first, x) for x in others)
 
 
 def test_the_material_point_solver_with_small_arrays(device):

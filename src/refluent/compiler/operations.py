@@ -163,6 +163,8 @@ OPERATIONS: dict[str, Operation] = {
     "run_below": Operation(lambda op, takes, gives: takes == [I32, I32] and gives == [BOOL]),
     # (index, index) -> both elements, which are likely to be adjacent.
     "load_pair": Operation(lambda op, takes, gives: gives == [F32, F32], Effect.READS),
+    # (index, four values): adds each one's sum over the lanes, to that element and the next three.
+    "add_four": Operation(lambda op, takes, gives: takes[1:] == [F32] * 4, Effect.WRITES),
     # (iteration, go on), in the waiting loop that the attribute numbers: lets other gangs run.
     "pause": Operation(lambda op, takes, gives: takes[1:] == [BOOL], Effect.OBSERVED, (int,)),
     # (condition): if it holds, a waiting loop has changed something, so it is no deadlock.

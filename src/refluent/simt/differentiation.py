@@ -13,6 +13,7 @@ from refluent.compiler.derivatives import Derived, Family, Kind, Role
 from refluent.compiler.derivatives.family import Long
 from refluent.compiler.derivatives.race_check import Checked
 from refluent.compiler.derivatives.tape import TapeLayout
+from refluent.compiler.dtypes import I64
 from refluent.compiler.errors import DerivativeError
 from refluent.compiler.ir import TAPE, Array, Const, Value
 from refluent.runtime import pages
@@ -30,6 +31,7 @@ Blank = Callable[[], torch.Tensor]
 # Up to this many bytes for each thread, a bound on the tapes is used without counting.
 _MOST_BYTES_UNCOUNTED = 2**16
 FEWEST_SCREENED = 2**18  # Fewer elements' tags stay in a cache.
+FEWEST_EXPANDED = 2**16  # Copying fewer costs less than compiling one more gradient.
 _FIRST_GUESS = 8
 _MOST_REMEMBERED = 1024
 
@@ -170,6 +172,8 @@ class Differentiation:
         else:
             derived, arrays = self.gradient(order, inner, notes), self.active
             untouched = cotangents if order == 0 else {}
+            if expanded := _expanded(derived, untouched):
+                derived = derived.broadcasting(expanded)
         verdict = self._unread_verdict(notes)
         tensors = self._run(derived, inputs, notes, cotangents or {}, directions)
         if verdict is not None:
@@ -402,6 +406,17 @@ class Differentiation:
             )
 
 
+def _expanded(derived: Derived, cotangents: Tensors) -> tuple[Array, ...]:
+    """The large cotangents that it only reads and that are one number, as that of a sum is."""
+    return tuple(
+        array
+        for array, role in derived.roles.items()
+        if role.kind is Kind.COTANGENT and (x := cotangents.get(role.of)) is not None
+        if x.layout is torch.strided and not any(x.stride()) and x.numel() >= FEWEST_EXPANDED
+        if array not in derived.written and array not in derived.outputs.values()
+    )
+
+
 def _twin(tensor: torch.Tensor) -> torch.Tensor:
     """A copy with the same strides."""
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
@@ -427,7 +442,11 @@ def conform(source: torch.Tensor, array: Array, copy: bool) -> torch.Tensor:
     dtype, strides = TORCH_DTYPES[array.dtype], array.strides
     if source.layout is not torch.strided:  # As a cotangent from `sparse_grad=True` is.
         source = source.to_dense()
-    if copy or source.dtype is not dtype or _torch_private.is_implicit(source):
+    must_copy = copy or source.dtype is not dtype or _torch_private.is_implicit(source)
+    if strides and all(x == Const(I64, 0) for x in strides):
+        one = source[(0,) * source.ndim]
+        return pages.dense_copy(one, dtype).expand(source.shape) if must_copy else source
+    if must_copy:
         return pages.dense_copy(source, dtype)
     if strides is None or (isinstance(strides[-1], Const) and source.stride(-1) != 1):
         return source if source.is_contiguous() else pages.dense_copy(source, dtype)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from string import Template
 from typing import NamedTuple
@@ -13,13 +13,14 @@ from refluent.backends.cpu.countdowns import align_countdowns
 from refluent.backends.cpu.counts import Product
 from refluent.backends.cpu.fuel import Fuel
 from refluent.backends.cpu.gangs import AXIS_ORDERS, LANE, crossing_barriers, for_gangs, long_lived
-from refluent.backends.cpu.neighbours import pair_neighbours
+from refluent.backends.cpu.neighbours import group_sums, pair_neighbours
 from refluent.backends.cpu.rows import split_rows
 from refluent.backends.cpu.strides import CONSECUTIVE, UNIFORM, Strides
 from refluent.backends.cpu.usage import SUMMABLE, Usage
 from refluent.backends.cpu.vector_printer import VectorPrinter, call
 from refluent.backends.cpu.waits import with_pauses
 from refluent.compiler.analysis.flow import uses
+from refluent.compiler.analysis.memory import plain_sums
 from refluent.compiler.analysis.neighbours import with_vectors
 from refluent.compiler.dtypes import BOOL, F32, I32, I64, DType
 from refluent.compiler.ir import THREAD, Array, Block, Builtin, Function, Op, Space, Value
@@ -54,6 +55,8 @@ def print_kernel(usage: Usage, variant: Specialisation, lanes: int) -> str:
     split_rows(kernel, given, variant.long_rows)
     strides = Strides(kernel.body, given)
     pair_neighbours(kernel.body, strides)
+    if width > 1:
+        group_sums(kernel.body, strides, plain_sums(kernel))
     defer_checks(kernel, strides)
     printer = _KernelPrinter(kernel, Strides(kernel.body, given), usage, variant)
     inner, middle, outer = ("xyz"[k] for k in AXIS_ORDERS[axis])
@@ -181,6 +184,9 @@ class _KernelPrinter(VectorPrinter):
                 self.load(op)
             case "load_pair":
                 self.load_pair(op)
+            case "add_four":
+                rest = self.fours(op.operands[1:]), self.mask, self.contended(op.array)
+                self.write(call("rf_add_sums_of_fours", self.place(op), *rest) + ";")
             case "store":
                 self.store(op)
             case "atomic" if op.attr == "add" and op.result not in self.used:
@@ -275,12 +281,15 @@ class _KernelPrinter(VectorPrinter):
         for start in range(0, len(run), 4):
             four, where = run[start : start + 4], (f"{array} + {start}", index, self.mask)
             if run[0].name == "store":
-                values = ", ".join(self.vector(op.operands[-1]) for op in four)
-                self.write(call("rf_scatter_fours", *where, f"(rf_fours){{{{{values}}}}}") + ";")
+                values = self.fours(op.operands[-1] for op in four)
+                self.write(call("rf_scatter_fours", *where, values) + ";")
                 continue
             loaded = self.temporary("rf_fours", call("rf_gather_fours", *where))
             for place, op in enumerate(four):
                 self.define(op.result, f"{loaded}.at[{place}]")
+
+    def fours(self, values: Iterable[Value]) -> str:
+        return f"(rf_fours){{{{{', '.join(map(self.vector, values))}}}}}"
 
     def print(self, op: Op) -> None:
         words = ", ".join(f"{{.{_word(x.type)} = {self.name(x)}}}" for x in op.operands)

@@ -107,6 +107,16 @@ RF_INLINE float rf_speculative_sqrt(float x) {
 #define RF_HAS_LANE_SWAP
 RF_INLINE bool rf_whole_warp_is_here() { return __activemask() == ~0u; }
 template <class T> RF_INLINE T rf_swap_with_neighbour(T x) { return __shfl_xor_sync(~0u, x, 1); }
+// One instruction makes two adds, if they are an aligned pair in every lane. Says whether it did.
+template <class T, class Wide> RF_INLINE bool rf_add_as_vectors(T*, Wide, T*, Wide) { return false; }
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
+RF_INLINE bool rf_add_as_vectors(float* a, float x, float* b, float y) {
+  if (!__all_sync(~0u, (u64(a) ^ u64(b)) == sizeof(float))) return false;
+  const bool is_first = u64(a) % 8 == 0;
+  atomicAdd((float2*)(u64(a) & ~7ull), is_first ? make_float2(x, y) : make_float2(y, x));
+  return true;
+}
+#endif
 RF_INLINE bool rf_lane_is_odd() {
   u32 lane;
   asm("mov.u32 %0, %%laneid;" : "=r"(lane));

@@ -103,6 +103,7 @@ template <class T, class Index, class Wide>
 RF_INLINE void rf_add_pair(T* array, Index i, Wide x, Index j, Wide y) {
 #ifdef RF_HAS_LANE_SWAP
   if (rf_whole_warp_is_here()) {
+    if (rf_add_as_vectors(array + i, x, array + j, y)) return;
     const bool is_odd = rf_lane_is_odd();
     const Index place = rf_swap_with_neighbour(is_odd ? i : j);
     const Wide addend = rf_swap_with_neighbour(is_odd ? x : y);

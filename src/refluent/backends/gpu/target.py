@@ -10,12 +10,13 @@ from pathlib import Path
 from refluent.backends.base import Compiled, Target
 from refluent.backends.gpu.compiler import RuntimeCompiler
 from refluent.backends.gpu.lanes import map_to_hardware
-from refluent.compiler.analysis.flow import defined_in, nested, uses
+from refluent.compiler.analysis.flow import contains, defined_in, nested, uses
 from refluent.compiler.c_printer import KERNEL_NAME, print_kernel
 from refluent.compiler.capabilities import GPU
-from refluent.compiler.ir import MOST_THREADS, Block, Const, Function, Hint, Residents, Vectorised
+from refluent.compiler.ir import MOST_THREADS, Const, Function, Hint, Op, Residents, Vectorised
 
 _FEW_FLOATS = 24
+_VOTES = {"ballot", "warp_barrier"}  # Where a warp takes its sums together.
 
 
 def _roomy_block(kernel: Function) -> int | None:
@@ -23,22 +24,25 @@ def _roomy_block(kernel: Function) -> int | None:
     marks = [op.attr for op in kernel.body.walk()]
     if residents := [mark.threads for mark in marks if isinstance(mark, Residents)]:
         return residents[0]
-    has_vectors = any(isinstance(mark, Vectorised) for mark in marks)
     names = {op.name for op, loops in nested(kernel.body) if loops}
     if "prefetch" in names:
         return MOST_THREADS // 4
-    if not has_vectors and Hint.STREAMING not in marks and "ballot" not in names:
+    is_summing = not names.isdisjoint(_VOTES)
+    loops = [op for op in kernel.body.walk() if op.name == "loop"]
+    if is_summing:  # What outer loops hold can wait in local memory.
+        loops = [x for x in loops if all(op.name != "loop" for op in x.blocks[0].walk())]
+        marks = [op.attr for x in loops if contains(x, _VOTES) for op in x.blocks[0].walk()]
+    has_vectors = any(isinstance(mark, Vectorised) for mark in marks)
+    if not (has_vectors or Hint.STREAMING in marks or is_summing):
         return None
-    loops = (op.blocks[0] for op in kernel.body.walk() if op.name == "loop")
-    if "ballot" in names:  # What outer loops hold can wait in local memory.
-        loops = (x for x in loops if all(op.name != "loop" for op in x.walk()))
     if max(map(_floats_held, loops), default=0) > _FEW_FLOATS:
         return MOST_THREADS // 4
     return MOST_THREADS // 2 if has_vectors else MOST_THREADS
 
 
-def _floats_held(body: Block) -> int:
+def _floats_held(loop: Op) -> int:
     """How many stay in registers throughout a loop."""
+    (body,) = loop.blocks
     held = {*uses(body)} - defined_in(body) | {*body.params}
     return sum(x.type.is_float and not isinstance(x, Const) for x in held)
 

@@ -39,11 +39,12 @@ from refluent.compiler.derivatives.residuals import Residuals
 from refluent.compiler.derivatives.reverse import reverse
 from refluent.compiler.derivatives.rules import SELECTING, coupled_slopes
 from refluent.compiler.derivatives.tape import count_lengths, is_tape, label_loops
-from refluent.compiler.derivatives.tiles import merge_copies
-from refluent.compiler.ir import Array, Function, Space, Value
+from refluent.compiler.dtypes import I64
+from refluent.compiler.ir import Array, Const, Function, Space, Value
 from refluent.compiler.operations import OBSERVED, READS, WRITES
 from refluent.compiler.passes.converge import converge
 from refluent.compiler.passes.optimise import optimise, tidy
+from refluent.compiler.passes.rewrite import rename_arrays
 
 # The loops that keep checkpoints, each by the `Lengths.run` of its label.
 Long = tuple[tuple[Value, Checkpointing], ...]
@@ -97,6 +98,19 @@ class Derived:
         """The parameters that it uses, other than arrays."""
         used = set(uses(self.function.body))
         return [x for x in self.function.params if x in used]
+
+    def broadcasting(self, arrays: tuple[Array, ...]) -> Derived:
+        """For when each of these, which it only reads, has one value in all its elements."""
+        if arrays not in self._broadcasting:
+            new = {x: replace(x, strides=(Const(I64, 0),) * x.ndim) for x in arrays}
+            roles = {new.get(x, x): role for x, role in self.roles.items()}
+            made = replace(self, function=rename_arrays(self.function, new), roles=roles)
+            self._broadcasting.setdefault(arrays, made)
+        return self._broadcasting[arrays]
+
+    @cached_property
+    def _broadcasting(self) -> dict[tuple[Array, ...], Derived]:
+        return {}
 
 
 class Family:
@@ -266,7 +280,8 @@ class Family:
             roles[new] = Role(kind, base.roles[of].of)
         outputs = {x: made.shadows[x] for x in self.active if x in made.shadows}
         scattering = _finished(made.function, roles, outputs)
-        scattering = replace(scattering, function=merge_copies(scattering.function, made.tiles))
+        # Each run of a tile's home filled a copy, so that unused runs were dead. Now they share.
+        scattering = replace(scattering, function=rename_arrays(scattering.function, made.tiles))
         sums = [shadow for x, shadow in outputs.items() if x not in self.outputs]
         function, gathered = scatter_to_gather(scattering.function, sums)
         function, filled = elide_zero_fill(function, [x for x in sums if x not in gathered])

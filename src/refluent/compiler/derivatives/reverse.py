@@ -36,7 +36,7 @@ class Reversed:
     shadows: dict[Array, Array]  # Cotangents going in, and coming out.
     copies: dict[Array, Array]  # Of written arrays, as they were before the launch.
     winners: dict[Array, Array]  # Of arrays with selecting atomics, as they were after it.
-    tiles: dict[Array, Array]  # For `tiles.merge_copies`.
+    tiles: dict[Array, Array]  # The original of each copy of a shared tile.
     residuals: Residuals | None
 
 

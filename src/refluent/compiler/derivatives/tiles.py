@@ -7,15 +7,13 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from refluent.compiler.analysis.flow import contains, defined_in, nested, reachable
 from refluent.compiler.analysis.memory import influences, written
 from refluent.compiler.ir import Array, Block, Function, Op, Space, Value
 from refluent.compiler.operations import BLOCK_COLLECTIVES, COLLECTIVES
-from refluent.compiler.passes.rewrite import Rewriter, Values
 
 
 class Tile(NamedTuple):
@@ -89,21 +87,3 @@ def _always_stored(block: Block, array: Array) -> set[tuple[Value, ...]]:
         elif op.name == "if":
             places |= _always_stored(op.blocks[0], array) & _always_stored(op.blocks[1], array)
     return places
-
-
-def merge_copies(function: Function, originals: Mapping[Array, Array]) -> Function:
-    """Each run of a tile's home fills a copy, so that unused runs are dead. The rest take turns."""
-    return _Merging(originals).run(function) if originals else function
-
-
-class _Merging(Rewriter):
-    def __init__(self, originals: Mapping[Array, Array]) -> None:
-        super().__init__()
-        self.originals = originals
-
-    def rewrite(self, op: Op) -> Values:
-        if isinstance(op.attr, frozenset):
-            op = replace(op, attr=frozenset(self.originals.get(x, x) for x in op.attr))
-        if op.array in self.originals:
-            return self.like(op, self.all_new(op.operands), self.originals[op.array])
-        return super().rewrite(op)

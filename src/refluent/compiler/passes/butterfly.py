@@ -7,7 +7,7 @@ end each sum is in a lane of its own, and one atomic instruction adds them all.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from refluent.compiler.analysis.flow import producer
@@ -45,7 +45,7 @@ class LaneTables:
         self.prologue, self.are_warps_whole = Builder(), are_warps_whole
         self.lane = Lanes(self.prologue).lane
         self.bit = self._pinned((self.prologue.term(Const(I64, 1)) << self.lane).cast(I32))
-        self._tables: dict[tuple[int, ...], Value] = {}
+        self._tables: dict[Hashable, Value] = {}
 
     def _pinned(self, value: Term) -> Value:
         """A vendor's compiler would compute it again at each use, but cannot move a shuffle."""
@@ -53,18 +53,28 @@ class LaneTables:
             return value.value
         return self.prologue.shuffle("index", value.value, self.lane.value)
 
-    def table(self, numbers: tuple[int, ...]) -> Value:
-        """The lane's one of these."""
-        least, bits = min(numbers), (max(numbers) - min(numbers)).bit_length()
-        if numbers not in self._tables:
-            found = self.prologue.term(zero(I64))
-            for place in range(bits):
-                mask = sum((x - least >> place & 1) << lane for lane, x in enumerate(numbers))
-                found |= (self.prologue.term(Const(I64, mask)) >> self.lane & 1) << place
-            if 0 < bits < I32.bits:
-                found = self.prologue.term(self._pinned(found.cast(I32))).cast(I64) & 2**bits - 1
-            self._tables[numbers] = (found + least).value
-        return self._tables[numbers]
+    def table(self, numbers: dict[int, int]) -> Value:
+        """The lane's one of these, by its number. Other lanes get anything."""
+        first, last = min(numbers), max(numbers)
+        start, end = numbers[first], numbers[last]
+        for shift in range(ALL_LANES.bit_length()):
+            step = (end - start) // max(1, (last >> shift) - (first >> shift))
+            origin = start - step * (first >> shift)
+            if all(x == origin + step * (lane >> shift) for lane, x in numbers.items()):
+                return ((self.lane >> shift) * step + origin).value
+        if (key := tuple(numbers.items())) not in self._tables:
+            self._tables[key] = self._bit_by_bit(numbers)
+        return self._tables[key]
+
+    def _bit_by_bit(self, numbers: dict[int, int]) -> Value:
+        b, least = self.prologue, min(numbers.values())
+        found, bits = b.term(zero(I64)), (max(numbers.values()) - least).bit_length()
+        for place in range(bits):
+            mask = sum((x - least >> place & 1) << lane for lane, x in numbers.items())
+            found |= (b.term(Const(I64, mask)) >> self.lane & 1) << place
+        if bits < I32.bits:
+            found = b.term(self._pinned(found.cast(I32))).cast(I64) & 2**bits - 1
+        return (found + least).value
 
 
 class Butterfly:
@@ -154,8 +164,7 @@ class Butterfly:
         b, indices = self.b, []
         for axis in range(array.ndim):
             base = self.by_lane(owners, lambda x: addresses[x][axis][0])  # noqa: B023
-            anyone = next(filter(None, owners))
-            offsets = tuple(addresses[x or anyone][axis][1] for x in owners)
+            offsets = {lane: addresses[x][axis][1] for lane, x in enumerate(owners) if x}
             indices.append((base + self.tables.table(offsets)).value)
         is_due = self.by_lane(owners, lambda x: self.present[x.flag].value).cast(I32).ne(0)
         is_due &= self.is_among([k for k, x in enumerate(owners) if x])

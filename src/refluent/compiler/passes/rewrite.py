@@ -78,3 +78,25 @@ class Rewriter(Builder):
         results = self.loop(operands[0], operands[1:], body)
         self.block.ops[-1].attr = op.attr
         return results
+
+
+def rename_arrays(function: Function, new: Mapping[Array, Array]) -> Function:
+    """Puts other arrays in the place of some, in its accesses, barriers and parameters."""
+    if not new:
+        return function
+    return replace(
+        _Renaming(new).run(function), params=tuple(new.get(x, x) for x in function.params)
+    )
+
+
+class _Renaming(Rewriter):
+    def __init__(self, arrays: Mapping[Array, Array]) -> None:
+        super().__init__()
+        self.arrays = arrays
+
+    def rewrite(self, op: Op) -> Values:
+        if isinstance(op.attr, frozenset):
+            op = replace(op, attr=frozenset(self.arrays.get(x, x) for x in op.attr))
+        if op.array in self.arrays:
+            return self.like(op, self.all_new(op.operands), self.arrays[op.array])
+        return super().rewrite(op)

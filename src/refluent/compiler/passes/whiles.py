@@ -143,5 +143,7 @@ class _Counting(Simplifier):
             return (high - low + int(counter.includes_limit) + stride - 1) // stride
         if stride.value != Const(I64, 1) or counter.includes_limit:
             return None
+        if intervals[2][1] - intervals[1][0] <= FOREVER.value:
+            return high.apply("max", low) - low
         span = high - low  # If this overflows, the loop can only end in some other way.
         return (low < high).select((span > 0).select(span, FOREVER), 0)

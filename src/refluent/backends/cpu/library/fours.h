@@ -40,3 +40,22 @@ RF_ACCESS void rf_scatter_fours(f32 *array, vi32 index, vbool mask, rf_fours col
     RF_EACH_SET_LANE(rf_bits(mask))
         __builtin_memcpy(array + RF_LANE(i32, index, lane), RF_FOUR(rows, lane), 16);
 }
+
+RF_INLINE void rf_add_sums_of_fours(f32 *place, rf_fours x, vbool mask, bool contended) {
+#pragma GCC unroll 4
+    for (int k = 0; k < 4; k++) x.at[k] = rf_keep_vf32(mask, x.at[k]);
+    x = rf_transpose_fours(x);
+    vf32 sums = (x.at[0] + x.at[1]) + (x.at[2] + x.at[3]);
+#if RF_LANES > 8
+    sums += RF_SHUFFLE(sums, sums, RF_WHOLE(8 ^ RF_SAME));
+#endif
+#if RF_LANES > 4
+    sums += RF_SHUFFLE(sums, sums, RF_WHOLE(4 ^ RF_SAME));
+#endif
+    if (RF_UNLIKELY(contended)) {
+        for (int k = 0; k < 4; k++) rf_add_atomically_f32(place + k, sums[k]);
+        return;
+    }
+    typedef f32 four __attribute__((vector_size(16), aligned(4), may_alias));
+    *(four *)place += (four){sums[0], sums[1], sums[2], sums[3]};
+}

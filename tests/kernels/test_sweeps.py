@@ -1,0 +1,156 @@
+"""What makes the reverse of a loop lean: branches, projections, outer and plain products."""
+
+import math
+
+import pytest
+import torch
+from support.kernels import check_derivatives, doubles, writing
+
+from refluent import simt
+from refluent.compiler.analysis.flow import nested
+from refluent.compiler.capabilities import GPU
+from refluent.compiler.pipeline import arrange_accesses
+from refluent.simt import differentiation
+from refluent.simt.executable import Executable
+
+
+@pytest.fixture
+def gradients(monkeypatch):
+    """Collects the IR of new derivatives."""
+    found, make = [], Executable.__init__
+
+    def spy(self, function, *arguments):
+        make(self, function, *arguments)
+        found.extend([function] * any(x.shadow_of for x in function.arrays()))
+
+    monkeypatch.setattr(Executable, "__init__", spy)
+    return found
+
+
+def attention(width):
+    @simt.jit
+    def attend(q, k, v, y):
+        i = simt.grid(1)
+        if i >= q.shape[0]:
+            return
+        total, most, weight = simt.local.array(width, q.dtype), -math.inf, 0.0
+        total[:] = 0
+        for j in range(k.shape[0]):
+            score = 0.0
+            for d in range(width):
+                score += q[i, d] * k[j, d]
+            if j <= i:
+                higher = max(most, score)
+                old, new = math.exp(most - higher), math.exp(score - higher)
+                for d in range(width):
+                    total[d] = total[d] * old + new * v[j, d]
+                most, weight = higher, weight * old + new
+        for d in range(width):
+            y[i, d] = total[d] / weight
+
+    return writing(attend[1, 64])
+
+
+def attended(q, k, v):
+    is_hidden = torch.arange(len(k)) > torch.arange(len(q))[:, None]
+    return (q @ k.T).masked_fill(is_hidden.to(q.device), -math.inf).softmax(1) @ v
+
+
+@pytest.mark.usefixtures("summing")
+def test_causal_attention_tapes_no_vector_and_sums_as_a_matrix_product(device, gradients):
+    inputs = doubles(45, 9), doubles(13, 9), doubles(13, 9)
+    check_derivatives(attention(9), attended, *inputs, device=device, smooth=False)
+    assert sum(x.name == "<tape>" for x in gradients[0].arrays()) <= 3
+    assert "factors" in [x.name for x in arrange_accesses(gradients[0], GPU).arrays()]
+
+
+def test_second_derivatives_of_projected_accumulators(device):
+    check_derivatives(attention(4), attended, *(doubles(3, 4) for _ in range(3)), device=device)
+
+
+def test_a_projection_ignores_an_infinity_that_has_no_cotangent(device):
+    q, k, v = (doubles(5, 4).to(device) for _ in range(3))
+    expected = torch.autograd.grad(attended(q.requires_grad_(), k, v)[:, 1:].sum(), q)
+    v[2, 0] = math.inf
+    torch.testing.assert_close(torch.autograd.grad(attention(4)(q, k, v)[:, 1:].sum(), q), expected)
+
+
+def test_pairs_beyond_a_cut_off_add_nothing(device, gradients):
+    @simt.jit
+    def energy(x, partners, y):
+        i, total = simt.grid(1), 0.0
+        for s in range(partners.shape[1]):
+            gap = x[i] - x[partners[i, s]]
+            if gap * gap < 0.3:
+                total += math.exp(gap)
+        y[i] = total
+
+    def reference(x, partners):
+        gaps = x[:, None] - x[partners]
+        return (gaps.exp() * (gaps**2 < 0.3)).sum(1)
+
+    inputs = doubles(20), torch.randint(20, (20, 11))
+    check_derivatives(writing(energy.forall(20)), reference, *inputs, device=device)
+    loops = [
+        around[-1] for op, around in nested(gradients[0].body) if around and op.name == "atomic"
+    ]
+    assert loops and all(op.name != "atomic" for x in loops for op in x.blocks[0].ops)
+
+
+@pytest.mark.usefixtures("summing")
+def test_a_product_of_zero_and_infinity_midway_loses_and_repeats_no_add(device):
+    @simt.jit
+    def distances(x, y):
+        i, state = simt.grid(1), 1.0
+        tally = simt.local.array(5, x.dtype)
+        for s in range(5):
+            tally[s] = x[i, 0] * s
+        for j in range(x.shape[0]):
+            a, b = x[i, 0] - x[j, 0], x[i, 1] - x[j, 1]
+            length = math.sqrt(a * a + b * b)  # It is zero in one iteration of each thread.
+            for _ in range(3):
+                state = math.sin(state * length + tally[j % 5]) * math.cos(length * state)
+        y[i] = state
+
+    def reference(x):
+        state = torch.ones_like(x[:, 0])
+        for j, length in enumerate(torch.linalg.vector_norm(x - x[:, None], dim=-1)):
+            for _ in range(3):
+                state = (state * length + x[:, 0] * (j % 5)).sin() * (length * state).cos()
+        return state
+
+    x = (doubles(32, 2) / 4).to(device).requires_grad_()
+    found = torch.autograd.grad(writing(distances[1, 32], (32,))(x).sum(), x)
+    torch.testing.assert_close(found, torch.autograd.grad(reference(x).sum(), x))
+
+
+def test_a_maximum_does_not_hide_a_plain_products_nan(device):
+    @simt.jit
+    def length(x):
+        return math.sqrt(x * x)
+
+    @simt.jit
+    def steepest(x, y):
+        i, most = simt.grid(1), -1.0
+        for j in range(x.shape[0]):
+            most = max(most, simt.grad(length)(x[j] - x[i]))
+        y[i] = most
+
+    x = torch.arange(9.0, device=device)
+    assert writing(steepest.forall(9))(x).tolist() == [1] * 8 + [0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16])
+def test_the_cotangent_of_a_sum_is_not_spread_out(dtype, device, monkeypatch, gradients):
+    @simt.jit
+    def square(x, y):
+        j, i = simt.grid(2)
+        y[i, j] = x[i, j] ** 2
+
+    monkeypatch.setattr(differentiation, "FEWEST_EXPANDED", 1)
+    x = torch.randint(9, (6, 5), device=device).to(dtype).requires_grad_()
+    seeds = [x.new_tensor(k).expand(6, 5) for k in (1, 2, 3, 4)]
+    for seed in (*seeds, x.detach(), x.detach()[0].expand(6, 5), seeds[1]):
+        (found,) = torch.autograd.grad(writing(square.forall((5, 6)))(x), x, seed)
+        assert torch.equal(found, 2 * x * seed)
+    assert [any(x.strides for x in f.arrays() if x.shadow_of) for f in gradients] == [True, False]
