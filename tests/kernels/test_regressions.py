@@ -229,3 +229,15 @@ def test_rereading_a_half_precision_slot_that_a_counter_gave(device):
     slots = torch.zeros(5, dtype=torch.bfloat16, device=device)
     compact.forall(5)(x, torch.zeros(1, dtype=torch.int64, device=device), slots)
     assert torch.autograd.grad(slots.sum(), x)[0].tolist() == [3] * 5
+
+
+def test_debugging_keeps_arguments_that_overlap_together(device):
+    @simt.jit(debug=True)
+    def carry(later, whole, flag, nothing):
+        for i in range(later.size):
+            later[i] += whole[i] + flag[0] + nothing.size
+
+    whole = torch.ones(6, device=device)
+    flag = torch.ones(3, dtype=torch.uint8, device=device)[1:]
+    carry[1, 1](whole[2:], whole[1:], flag, whole[:0])
+    assert whole.tolist() == [1, 1, 3, 5, 7, 9]

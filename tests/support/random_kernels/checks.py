@@ -342,6 +342,7 @@ class _Trial:
 
     def check_reverse_mode(self):
         rounding = max(torch.finfo(x.half).eps if x.half else 0 for x in self.program.arguments)
+        self.compare_values(self.run_for_gradients(self.inputs))
         self.compare_products(self.tangents, max(self.exact * 10, 4 * rounding, self.rounded))
 
     def check_finite_differences(self):

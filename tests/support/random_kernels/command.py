@@ -34,7 +34,8 @@ def start_worker():
 def outcome(options, seed):
     """A word for how it went, and what there is to say about it."""
     faulthandler.dump_traceback_later(_PATIENCE, exit=True)
-    program, run = vary(generate(seed), seed), partial(check, device=options.device, seed=seed)
+    program = vary(generate(seed), seed)
+    run = partial(check, device=options.device, seed=seed, only=options.only)
     try:
         return run(program), ""
     except Inconclusive:
@@ -62,6 +63,7 @@ def main():
     parser.add_argument("count", type=int, nargs="?", default=1, help="how many seeds")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--workers", type=int, default=1)
+    parser.add_argument("--only", help='one stage after the interpreter, such as "reverse mode"')
     parser.add_argument("--shrink", action="store_true", help="print each failure, made small")
     options = parser.parse_args()
 

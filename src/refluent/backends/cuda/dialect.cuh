@@ -113,7 +113,7 @@ template <class T, class Wide> RF_INLINE bool rf_add_as_vectors(T*, Wide, T*, Wi
 RF_INLINE bool rf_add_as_vectors(float* a, float x, float* b, float y) {
   if (!__all_sync(~0u, (u64(a) ^ u64(b)) == sizeof(float))) return false;
   const bool is_first = u64(a) % 8 == 0;
-  atomicAdd((float2*)(u64(a) & ~7ull), is_first ? make_float2(x, y) : make_float2(y, x));
+  atomicAdd((float2*)(is_first ? a : b), is_first ? make_float2(x, y) : make_float2(y, x));
   return true;
 }
 #endif

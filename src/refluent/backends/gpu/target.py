@@ -10,13 +10,12 @@ from pathlib import Path
 from refluent.backends.base import Compiled, Target
 from refluent.backends.gpu.compiler import RuntimeCompiler
 from refluent.backends.gpu.lanes import map_to_hardware
-from refluent.compiler.analysis.flow import contains, defined_in, nested, uses
+from refluent.compiler.analysis.flow import defined_in, nested, uses
 from refluent.compiler.c_printer import KERNEL_NAME, print_kernel
 from refluent.compiler.capabilities import GPU
 from refluent.compiler.ir import MOST_THREADS, Const, Function, Hint, Op, Residents, Vectorised
 
 _FEW_FLOATS = 24
-_VOTES = {"ballot", "warp_barrier"}  # Where a warp takes its sums together.
 
 
 def _roomy_block(kernel: Function) -> int | None:
@@ -27,11 +26,12 @@ def _roomy_block(kernel: Function) -> int | None:
     names = {op.name for op, loops in nested(kernel.body) if loops}
     if "prefetch" in names:
         return MOST_THREADS // 4
-    is_summing = not names.isdisjoint(_VOTES)
+    is_summing = not names.isdisjoint({"ballot", "warp_barrier"})
     loops = [op for op in kernel.body.walk() if op.name == "loop"]
-    if is_summing:  # What outer loops hold can wait in local memory.
+    if is_summing:  # What outer loops hold can wait in local memory, and a copy is brief.
         loops = [x for x in loops if all(op.name != "loop" for op in x.blocks[0].walk())]
-        marks = [op.attr for x in loops if contains(x, _VOTES) for op in x.blocks[0].walk()]
+        working = (x for x in loops if any(result.type.is_float for result in x.results))
+        marks = [op.attr for x in working for op in x.blocks[0].walk()]
     has_vectors = any(isinstance(mark, Vectorised) for mark in marks)
     if not (has_vectors or Hint.STREAMING in marks or is_summing):
         return None
