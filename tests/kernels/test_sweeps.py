@@ -1,16 +1,20 @@
 """What makes the reverse of a loop lean: branches, projections, outer and plain products."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support.kernels import check_derivatives, doubles, writing
 
-from refluent import simt
+from refluent import backends, simt
+from refluent.compiler import pipeline
 from refluent.compiler.analysis.flow import nested
 from refluent.compiler.capabilities import GPU
+from refluent.compiler.derivatives import overwriting
 from refluent.compiler.pipeline import arrange_accesses
-from refluent.simt import differentiation
+from refluent.simt import differentiation, privatisation
 from refluent.simt.executable import Executable
 
 
@@ -122,6 +126,32 @@ def test_a_product_of_zero_and_infinity_midway_loses_and_repeats_no_add(device):
     x = (doubles(32, 2) / 4).to(device).requires_grad_()
     found = torch.autograd.grad(writing(distances[1, 32], (32,))(x).sum(), x)
     torch.testing.assert_close(found, torch.autograd.grad(reference(x).sum(), x))
+
+
+@pytest.mark.usefixtures("summing")
+def test_lanes_swap_the_adds_of_a_wide_stencil(device, monkeypatch):
+    @simt.jit
+    def smooth(x, y):
+        i, j = simt.grid(2)
+        if 3 <= i < x.shape[1] - 2 and 1 <= j < x.shape[0]:
+            for row in range(2):
+                for step in range(-3, 3):
+                    y[j, i] += math.sin(x[j - row, i + step] * x[j, i])
+
+    def reference(x):
+        parts = (x[1 - j : len(x) - j, 3 + i : 68 + i] for j in range(2) for i in range(-3, 3))
+        return F.pad(sum((part * x[1:, 3:68]).sin() for part in parts), (3, 2, 1, 0))
+
+    monkeypatch.setattr(overwriting, "_MOST_WORK", 0)
+    with mock.patch.object(pipeline, "privatise", wraps=pipeline.privatise) as privatise:
+        run = writing(smooth[(3, 2), (32, 2)])
+        check_derivatives(run, reference, doubles(4, 70), device=device, smooth=False)
+    adds = [
+        op for x in privatise.call_args_list for op in x.args[0].body.walk() if op.attr == "add"
+    ]
+    assert len(adds) == (
+        4 if privatisation.takes_copies(backends.device_for(device).target) else 12
+    )
 
 
 def test_a_maximum_does_not_hide_a_plain_products_nan(device):

@@ -34,6 +34,7 @@ from refluent.compiler.passes.privatise import only_added_to, privatise
 from refluent.compiler.passes.software_pipeline import pipeline_loads
 from refluent.compiler.passes.spill import spill
 from refluent.compiler.passes.staging import stage_loads
+from refluent.compiler.passes.stencil_sums import sum_along_rows
 from refluent.compiler.passes.swizzle import swizzle_blocks
 from refluent.compiler.passes.vectorise import vectorise_accesses
 from refluent.compiler.passes.versioning import version_loops
@@ -60,11 +61,13 @@ def for_launch(
     function: Function, *, sums: Collection[Array], any_grid: bool, compact: bool
 ) -> ForLaunch:
     """Gives tapes their memory, and blocks their own copies of those `sums` that allow it."""
+    added_to = only_added_to(function) if sums else ()
+    sums = [x for x in sums if x in added_to]
+    function = sum_along_rows(function, [x for x in sums if x.shadow_of])
     tapes = TapeLayout(filter(is_tape, function.arrays()), compact)
     function, wave = in_waves(function) if tapes.arrays or any_grid else (function, ())
     function, shared_size = with_shared_size(tapes.apply(function))
-    added_to = only_added_to(function) if sums else ()
-    function, copies = privatise(function, [x for x in sums if x in added_to])
+    function, copies = privatise(function, sums)
     return ForLaunch(function, tapes, wave, shared_size, copies)
 
 

@@ -17,9 +17,10 @@ from refluent import simt
 from refluent.compiler import pipeline
 from refluent.compiler.analysis import products
 from refluent.compiler.capabilities import GPU
+from refluent.compiler.derivatives import overwriting
 from refluent.compiler.dtypes import I64
 from refluent.compiler.errors import DerivativeError, RaceError
-from refluent.compiler.passes import software_pipeline, staging, versioning
+from refluent.compiler.passes import software_pipeline, staging, stencil_sums, versioning
 from refluent.simt import differentiation, executable, privatisation, taping
 
 _OF_VALUES = ("interpreter", "values")
@@ -67,6 +68,7 @@ def check(program, device, seed, only=None):
     in three, even short loops are cut into tiles. With four in five, even two blocks add to copies.
     With two in three, every loop keeps checkpoints, and has too few slots for them all. With half,
     launches leave residuals, and loops that write try plain products and meet a NaN on the way.
+    With a third, no stencil becomes a gather.
     `only` names the one stage to run after the interpreter's.
     """
     as_gpu = seed % 2 and torch.device(device).type == "cpu"
@@ -86,6 +88,7 @@ def check(program, device, seed, only=None):
         mock.patch.multiple(staging, **_SMALL_TILES) if seed % 3 else nullcontext(),
         mock.patch.object(software_pipeline, "SMALLEST_BODY", 1 if seed % 5 < 2 else 48),
         mock.patch.multiple(taping, **FEW_CHECKPOINTS) if seed // 2 % 3 else nullcontext(),
+        _without_gathers() if seed % 3 == 1 else nullcontext(),
         leaving_residuals() if seed // 6 % 2 else nullcontext(),
         _meeting_nans() if seed // 12 % 2 else nullcontext(),
     ):
@@ -114,6 +117,15 @@ def _meeting_nans():
     with (
         mock.patch.object(versioning._Lean, "tested", spoilt),
         mock.patch.object(products, "FEWEST_PRODUCTS", -1000),
+    ):
+        yield
+
+
+@contextmanager
+def _without_gathers():
+    with (
+        mock.patch.object(overwriting, "_MOST_WORK", 0),
+        mock.patch.object(stencil_sums, "FEWEST_ADDS", 1),
     ):
         yield
 
