@@ -1,6 +1,6 @@
 """Generated gradients of real kernels, beside their forward passes and hand-written pairs.
 
-    python benchmarks/gradients.py [--device cpu] [--pytorch] [--deterministic] [name ...]
+    python benchmarks/gradients.py [--device cpu] [--pytorch] [--numba] [--deterministic] [name ...]
 
 Times are milliseconds, as CUDA graphs on a GPU. The pairs in `hand_written.cu` need CuPy.
 """
@@ -8,11 +8,15 @@ Times are milliseconds, as CUDA graphs on a GPU. The pairs in `hand_written.cu` 
 import argparse
 from functools import cache, partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import timing
 import torch
+from kernel_peers import numba_launch
 from more_kernels import WORK
+
+from refluent.simt.kernel import Launch
 
 
 @cache
@@ -58,6 +62,23 @@ def both_passes(function, leaves, dy):
     return y.detach(), *torch.autograd.grad(y, leaves, dy)
 
 
+def beside_numba(forward):
+    """The GPU's time for the last launch of a forward pass, and for its source in numba-cuda."""
+    with mock.patch.object(Launch, "__call__", autospec=True, side_effect=Launch.__call__) as spy:
+        forward()
+    ours, *arguments = spy.call_args.args
+    grid, block = ours.request.blocks, ours.request.threads
+    if ours.request.forall:
+        grid, block = (grid[0] // 128, *grid[1:]), (128,)
+    times = [timing.kernel_milliseconds(partial(ours, *arguments))]
+    try:
+        theirs = numba_launch(ours.kernel.py_func, grid, block, arguments)
+        times.append(timing.kernel_milliseconds(theirs))
+    except Exception as error:
+        return f"Numba raises {type(error).__name__}"
+    return "{:.3g} / {:.3g}".format(*times)
+
+
 def measure(name, options):
     make, _, small, large = WORK[name]
     on_gpu = options.device != "cpu"
@@ -73,22 +94,33 @@ def measure(name, options):
     if options.pytorch:
         steps["PyTorch"] = partial(both_passes, plain, leaves, dy)
     times = timing.milliseconds(steps, options.device, rounds=5)
+    numba = torch.no_grad()(beside_numba)(forward) if options.numba else ""
     ratio = times["both"] / times["forward"] - 1
     peers = (times.get(who, "") for who in ("by hand", "PyTorch"))
-    timing.print_row(f"`{name}`", times["forward"], times["both"], ratio, *peers, f"{peak:.0f}")
+    timing.print_row(
+        f"`{name}`", times["forward"], times["both"], ratio, *peers, f"{peak:.0f}", numba
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--pytorch", action="store_true", help="also time eager PyTorch")
+    parser.add_argument("--numba", action="store_true", help="also time numba-cuda's forward pass")
     parser.add_argument("--deterministic", action="store_true")
     parser.add_argument("names", nargs="*", default=WORK)
     options = parser.parse_args()
     torch.use_deterministic_algorithms(options.deterministic)
     print(timing.hardware(options.device))
     timing.print_header(
-        "Workload", "Forward", "Both", "Backward / forward", "By hand", "PyTorch", "Peak MiB"
+        "Workload",
+        "Forward",
+        "Both",
+        "Backward / forward",
+        "By hand",
+        "PyTorch",
+        "Peak MiB",
+        "One launch / in Numba",
     )
     for name in options.names:
         measure(name, options)

@@ -96,7 +96,7 @@ def _cubin_launcher(path):
     return launch
 
 
-def numba_launch(kernel, grid, block, tensors):
+def numba_launch(kernel, grid, block, arguments):
     """Launches the same source under numba-cuda, on arrays that are wrapped once beforehand."""
     import numpy as np
 
@@ -105,5 +105,7 @@ def numba_launch(kernel, grid, block, tensors):
 
     same_source = types.FunctionType(kernel.__code__, {**kernel.__globals__, "simt": cuda})
     jitted = cuda.jit(same_source)
-    arrays = [cuda.as_cuda_array(x.detach(), sync=False) for x in tensors]
+    arrays = [
+        cuda.as_cuda_array(x.detach(), sync=False) if torch.is_tensor(x) else x for x in arguments
+    ]
     return lambda: jitted[grid, block](*arrays)

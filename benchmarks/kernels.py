@@ -1,6 +1,6 @@
 """Kernels beside PyTorch, torch.compile, Warp and numba-cuda, on the GPU if there is one.
 
-python benchmarks/kernels.py [gradients] [barriers] [everyday] [scaling] [forward] [launch]
+python benchmarks/kernels.py [gradients] [barriers] [everyday] [scaling] [forward] [mapped] [launch]
 """
 
 import argparse
@@ -12,7 +12,14 @@ from itertools import chain
 import torch
 from everyday_kernels import EVERYDAY, everyday_workloads
 from kernel_peers import IN_WARP, numba_launch, warp_launcher, warp_step
-from kernel_workloads import WITH_BARRIERS, WITH_PEERS, workload
+from kernel_workloads import (
+    WITH_BARRIERS,
+    WITH_PEERS,
+    Workload,
+    lookup,
+    lookup_in_pytorch,
+    workload,
+)
 from timing import (
     add_threading_option,
     check_agreement,
@@ -160,6 +167,21 @@ def same_source(work, device):
     return launches
 
 
+def mapped(options):
+    """Per-sample gradients by `vmap(grad)`, for 4,096 samples of 64 values, in ms."""
+    x, table = torch.rand(4096, 64, device=options.device), torch.randn(32, device=options.device)
+    work = Workload(lookup, lookup_in_pytorch, [], (64,), (1,), (64,))
+
+    def per_sample(function):
+        gradient = torch.func.grad(lambda x, table: function(x, table).square().sum(), (0, 1))
+        return partial(torch.vmap(gradient, (0, None)), x * 0.999, table)
+
+    steps = {"Refluent": per_sample(work.refluent), "PyTorch": per_sample(work.reference)}
+    check_agreement(work.name, *(step() for step in steps.values()), TOLERANCE)
+    print_header("Workload", *steps)
+    print_row(f"`{work.name}`", *milliseconds(steps, options.device).values())
+
+
 def multiply(a, b, y):
     i = simt.grid(1)
     if i < y.size:
@@ -194,7 +216,8 @@ def launch(options):
 
 def main():
     tables = {
-        table.__name__: table for table in (gradients, barriers, everyday, scaling, forward, launch)
+        table.__name__: table
+        for table in (gradients, barriers, everyday, scaling, forward, mapped, launch)
     }
     device = "cuda" if torch.cuda.is_available() else "cpu"
     parser = argparse.ArgumentParser(description=__doc__)

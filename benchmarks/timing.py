@@ -68,6 +68,16 @@ def milliseconds(contenders, device, rounds=7, batch_ms=15.0):
     return {name: statistics.median(values) for name, values in times.items()}
 
 
+def kernel_milliseconds(launch, calls=20):
+    """The median time that a GPU itself takes for a function that launches one kernel."""
+    launch()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(calls):
+            launch()
+        torch.cuda.synchronize()
+    return statistics.median(x.device_time for x in profile.events() if x.device_time) / 1e3
+
+
 def peak_megabytes(step, device):
     """The most that a warm `step` has allocated at once."""
     step()

@@ -11,6 +11,13 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import _appdirs
+
+
+def user_cache_folder(name: str) -> str:
+    """Where the platform keeps a program's caches."""
+    return _appdirs.user_cache_dir(name, appauthor=False)
+
 
 # Kernel launches: the state of autograd and of torch.func.
 
@@ -497,6 +504,11 @@ def dispatch_modes_active() -> bool:
     return count > 1 or (
         count == 1 and not isinstance(torch._C._get_dispatch_stack_at(0), UnobtrusiveMode)
     )
+
+
+def are_modes_ignored() -> bool:
+    """Whether a dispatch mode would see nothing, as under `no_dispatch`."""
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
 
 
 def function_modes_active() -> bool:

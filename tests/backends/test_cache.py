@@ -26,6 +26,7 @@ def never():
 def start(script):
     """Another process that has this module, without the wait for PyTorch."""
     preamble = f"import os, sys; sys.path.insert(0, {os.path.dirname(cache.__file__)!r})\n"
+    preamble += "from unittest import mock; sys.modules['refluent._torch_private'] = mock.Mock()\n"
     return subprocess.Popen([sys.executable, "-S", "-c", f"{preamble}import cache\n{script}"])
 
 

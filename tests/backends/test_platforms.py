@@ -60,12 +60,19 @@ def test_the_cpu_s_code_compiles_for_other_systems(target, magic, monkeypatch):
 
 
 @pytest.mark.usefixtures("empty_cache")
-def test_the_cache_on_windows(monkeypatch):
-    cache.cached(("key",), lambda: b"code")
-    next(cache.directory().iterdir()).chmod(0o666)
+def test_the_cache_on_windows_serves_its_user_alone(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "platform", "win32")
     monkeypatch.delattr(os, "geteuid")
-    assert cache.cached(("key",), lambda: b"built again") == b"code"
+
+    def as_user(name, code):
+        cache._secret.cache_clear()  # As in a new process.
+        monkeypatch.setattr(cache, "user_cache_folder", lambda _: str(tmp_path / name))
+        return cache.cached(("key",), lambda: code)
+
+    assert as_user("first", b"code") == b"code"
+    next(cache.directory().glob("*.refluent")).chmod(0o666)
+    assert as_user("first", b"built again") == b"code"
+    assert as_user("second", b"its own") == b"its own"
 
 
 def test_a_compiler_s_path_keeps_its_backslashes_on_windows(monkeypatch):

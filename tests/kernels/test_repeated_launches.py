@@ -9,12 +9,14 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._mode_utils import no_dispatch
 
 import refluent as rf
 from refluent import backends, simt
 from refluent.compiler.dtypes import F32, F64
 from refluent.runtime.replay import Replayed
 from refluent.simt.auxiliary import adding_up, zeroing
+from refluent.simt.differentiation import Differentiation
 from refluent.simt.planner import Planner
 
 
@@ -270,3 +272,36 @@ def test_a_cotangent_may_be_sparse(device):
     x = warm(device)
     chosen = scaled(x).gather(0, torch.tensor([1, 1, 6], device=device), sparse_grad=True)
     assert torch.autograd.grad(chosen.sum(), x)[0].tolist() == [0, 4, 0, 0, 0, 0, 2, 0]
+
+
+def test_nothing_is_recorded_where_the_recorder_would_see_nothing(device):
+    layer, vendor = rf.GRU(3, 7, device=device), torch.nn.GRU(3, 7, device=device)
+    vendor.load_state_dict(layer.state_dict())
+    with no_dispatch():
+        for shift in range(5):
+            x, table = inputs(device, 57)
+            found = torch.autograd.grad(run(x, table, shift), x, x)
+            torch.testing.assert_close(found, torch.autograd.grad(reference(x, table, shift), x, x))
+            xs = torch.randn(4, 2, 3, device=device)
+            torch.testing.assert_close(layer(xs), vendor(xs), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("way", ["vjp", "jvp", "compiled"])
+def test_other_ways_to_a_derivative_are_replayed_too(way, device):
+    compiled = torch.compile(run, fullgraph=True, backend="aot_eager")
+    with mock.patch.object(
+        Differentiation, "derive", autospec=True, side_effect=Differentiation.derive
+    ) as derive:
+        for shift in (1, 2, 3, 4, 5, 6):
+            x, table = inputs(device, 58)
+            table, dx, dy = table.detach(), torch.randn_like(x), torch.randn_like(x)
+            slopes = 2 * x.detach() * reference(torch.ones_like(dx), table, shift)
+            expected = {"vjp": dx + slopes * dy, "jvp": slopes * dx, "compiled": slopes * dy}[way]
+            if way == "compiled":
+                (found,) = torch.autograd.grad(compiled(x, table, shift), x, dy)
+            else:
+                pairs = simt.Duplicated(x.detach(), dx), simt.Duplicated(torch.empty_like(dy), dy)
+                getattr(weigh, way)[2, 32](pairs[0], table, shift, pairs[1])
+                found = dx if way == "vjp" else dy
+            torch.testing.assert_close(found, expected)
+    assert derive.call_count <= 3

@@ -1,8 +1,10 @@
 """Cells that are more than work on rows of features, beside the Python loop in float64."""
 
 import copy
+import importlib
 import logging
 import math
+import sys
 
 import pytest
 import torch
@@ -544,3 +546,33 @@ def test_an_operator_that_a_package_implements_in_python(device, monkeypatch):
     layers = like_the_loop(lambda x, h: operator(x, h), xs, xs[0], device=device)
     monkeypatch.setitem(globals(), "GAIN", 2.0)
     assert_all_close(*(tensors(layer(xs, xs[0])) for layer in layers), 1e-9)
+
+
+SURROGATE = """
+import torch
+GAIN = 2.0
+
+class Spike(torch.autograd.Function):
+    forward = staticmethod(lambda x: (x > 0).to(x.dtype))
+    setup_context = staticmethod(lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+    backward = staticmethod(lambda ctx, slope: slope * GAIN * ctx.saved_tensors[0].cos())
+
+def fire(h):
+    return Spike.apply(h)
+"""
+
+
+def test_a_package_that_imports_its_surrogate_at_the_first_step(device, monkeypatch, tmp_path):
+    """As SpikingJelly does in float64. No argument of this `forward` tells its class."""
+    name, folder = f"neuron_on_{device.type}", tmp_path / "site-packages"
+    folder.mkdir()
+    (folder / f"{name}_surrogate.py").write_text(SURROGATE)
+    step = f"def step(x, h):\n from {name}_surrogate import fire\n return x + h / 2 - fire(h)"
+    (folder / f"{name}.py").write_text(step)
+    monkeypatch.syspath_prepend(folder)
+    step = importlib.import_module(name).step
+    layers = [rf.Recurrence(step, strict=True), rf.Recurrence(step, schedule="loop")]
+    xs = torch.randn(5, 2, 3, device=device, requires_grad=True)
+    for gain in (2.0, 3.0):
+        assert_all_close(*(values_and_gradients(x(xs, xs[0]), xs) for x in layers), 1e-9)
+        sys.modules[f"{name}_surrogate"].GAIN += gain

@@ -11,9 +11,12 @@ a process that has opened an entry can still read it, and one that finds it gone
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
+import hmac
 import os
 import re
+import secrets
 import stat
 import sys
 import tempfile
@@ -21,6 +24,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+from refluent._torch_private import user_cache_folder
 
 _ENTRY, _UNFINISHED = ".refluent", ".refluent-part"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -58,7 +63,7 @@ def cached(key: Sequence[str], build: Callable[[], bytes]) -> bytes:
     for folder in _folders():
         with contextlib.suppress(OSError):
             if (size := _CHECKSUM_BYTES + len(binary)) <= most:
-                _write(folder / name, binary)
+                _write(folder / name, _checksum(folder / name, binary) + binary)
             _evict(folder, most, size)
             break
     return binary
@@ -68,7 +73,7 @@ def directory() -> Path:
     """Where entries go: `REFLUENT_CACHE_DIR`, or else `refluent` in the user's cache folder."""
     if chosen := os.environ.get("REFLUENT_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "refluent")
+    return Path(user_cache_folder("refluent"))
 
 
 def limit() -> int:
@@ -141,7 +146,19 @@ def _listing(folder: Path, suffix: str) -> list[tuple[str, os.stat_result]]:
 
 
 def _checksum(path: Path, binary: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + binary).digest()
+    key = _secret(user_cache_folder("refluent")) if sys.platform == "win32" else b""
+    return hmac.digest(key, path.name.encode() + binary, "sha256")
+
+
+@functools.cache
+def _secret(own_folder: str) -> bytes:
+    """Windows reports no file's owner. So checksums have a key, which is in the user's profile."""
+    path, fresh = Path(own_folder, "key"), secrets.token_bytes(_CHECKSUM_BYTES)
+    with contextlib.suppress(OSError):
+        if not path.exists():
+            _write(path, fresh)
+        return path.read_bytes()
+    return fresh
 
 
 def _user() -> int:
@@ -149,7 +166,7 @@ def _user() -> int:
 
 
 def _is_trusted(status: os.stat_result) -> bool:
-    if sys.platform == "win32":  # It reports no owner or mode. A user's own folders are private.
+    if sys.platform == "win32":  # See `_secret`.
         return True
     others_may_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
     return status.st_uid in (_user(), 0) and not others_may_write
@@ -174,12 +191,12 @@ def _mark_used(path: Path) -> None:
         os.utime(path, ns=(time.time_ns(),) * 2)
 
 
-def _write(path: Path, binary: bytes) -> None:
+def _write(path: Path, contents: bytes) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     descriptor, unfinished = tempfile.mkstemp(suffix=_UNFINISHED, dir=path.parent)
     try:
         with os.fdopen(descriptor, "wb") as file:
-            file.write(_checksum(path, binary) + binary)
+            file.write(contents)
         os.replace(unfinished, path)
         _mark_used(path)
     finally:

@@ -16,8 +16,9 @@ from refluent.recurrent import nests
 from refluent.recurrent.diagnosis import describe_shapes
 from refluent.recurrent.errors import RecurrenceError
 from refluent.recurrent.folding import FEWEST_ROWS
-from refluent.recurrent.modes import can_read_values, is_capturing
+from refluent.recurrent.modes import can_read_values
 from refluent.recurrent.sequences import Sequences
+from refluent.runtime import is_capturing
 
 
 class Arguments:

@@ -9,10 +9,7 @@ import torch
 from torch import Tensor
 
 from refluent import _torch_private as private
-
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+from refluent.runtime import is_capturing
 
 
 def observer() -> str | None:
@@ -28,7 +25,7 @@ def watcher() -> str | None:
         return "torch.func.functionalize is under way"
     if private.dispatch_modes_active() or private.function_modes_active() or torch.jit.is_tracing():
         return "PyTorch is tracing or watching operations"
-    return None
+    return "dispatch modes are switched off" if private.are_modes_ignored() else None
 
 
 def can_read_values(tensor: Tensor) -> bool:

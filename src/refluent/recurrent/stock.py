@@ -19,7 +19,7 @@ from refluent.recurrent.errors import RecurrenceError, Unfusable
 from refluent.recurrent.folding import FoldTable
 from refluent.recurrent.schedules import vendor
 from refluent.recurrent.stack import Stack
-from refluent.runtime import node
+from refluent.runtime import is_capturing, node
 
 _RESTORE = "rf.restore_recurrent(model) gives PyTorch's own layers back."
 
@@ -65,7 +65,7 @@ class StockLayer(nn.RNNBase):
         return Stack(*self._settings(input)).explain(self.all_weights, input, hx, **masks)
 
     def _fold_table(self, input: Tensor, lengths: Any) -> FoldTable | None:
-        if type(lengths) is not Tensor or input.ndim != 3 or modes.is_capturing(input.device):
+        if type(lengths) is not Tensor or input.ndim != 3 or is_capturing(input.device):
             return None
         x, weight = input.transpose(0, int(self.batch_first)), private.recurrent_weights(self)[1]
         return Stack(*self._settings(input)).fold_table(weight, x, lengths)

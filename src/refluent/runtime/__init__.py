@@ -19,9 +19,20 @@ from refluent.runtime.recorder import (
     call,
     decline,
     fix,
+    is_capturing,
     is_recording,
     paused,
     variable,
 )
 
-__all__ = ["address", "assume", "call", "decline", "fix", "is_recording", "paused", "variable"]
+__all__ = [
+    "address",
+    "assume",
+    "call",
+    "decline",
+    "fix",
+    "is_capturing",
+    "is_recording",
+    "paused",
+    "variable",
+]

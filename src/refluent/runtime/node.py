@@ -18,7 +18,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from refluent import _torch_private as private
 from refluent.compiler.errors import ResidencyError
 from refluent.runtime.graphs import generate_with_graphs
-from refluent.runtime.recorder import Recorder, assume, can_record
+from refluent.runtime.recorder import Recorder, assume, can_record, is_capturing
 from refluent.runtime.replay import Replayed, finished
 from refluent.runtime.script import Attempt
 from refluent.runtime.template import Gradients, Template, gradients_from
@@ -58,7 +58,7 @@ def replay(key: Hashable, tensors: Sequence[Tensor]) -> Results | None:
 
 def record(key: Hashable, function: Function, tensors: Sequence[Tensor]) -> Results:
     """`function(tensors)`, as one node if it can be recorded. Equal keys mean equal functions."""
-    if _is_capturing(tensors[0]):  # The template would be bound to the capture's stream.
+    if is_capturing(tensors[0].device):  # The template would be bound to the capture's stream.
         return function(tensors)
     with _lock:
         family = _families.setdefault(key, _Family())
@@ -83,15 +83,11 @@ def _drop_oldest(table: dict[Any, Any], most: int) -> None:
         del table[next(iter(table))]
 
 
-def _is_capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
 def can_replay() -> bool:
     """Whether nothing is at work that must see each operation, or that a record would mislead."""
     if private.in_special_mode() or private.saving_through_hooks():
         return False
-    return not private.function_modes_active()
+    return not (private.function_modes_active() or private.are_modes_ignored())
 
 
 class _Recorded:
@@ -126,7 +122,7 @@ class _Recorded:
     def replay(self, tensors: Sequence[Tensor]) -> tuple[Any, ...] | None:
         """None if the record does not serve. In a capture, the backward pass needs one too."""
         is_ready = self.backward.has_record and not self.notes_random_state
-        if self.is_differentiable and not is_ready and _is_capturing(tensors[0]):
+        if self.is_differentiable and not is_ready and is_capturing(tensors[0].device):
             return None
         state = self._random_state() if self.notes_random_state else None
         try:
@@ -201,7 +197,7 @@ class _Node(torch.autograd.Function):
                 return None, *gradients
         except ResidencyError:
             backward.forget()
-        if not _is_capturing(saved[0]) or recorded.notes_random_state:
+        if not is_capturing(saved[0].device) or recorded.notes_random_state:
             return None, *backward(given)
         with torch.enable_grad():
             inputs = saved[: len(ctx.needs_input_grad) - 1]

@@ -68,6 +68,8 @@ class Recorder(private.UnobtrusiveMode):
                 for place, x in enumerate(self.given)
             ]
         )
+        if private.are_modes_ignored():
+            self.record = None
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -155,6 +157,11 @@ def _depends_on_values(op: Any, args: tuple[Any, ...]) -> bool:
 
 def _values(nest: Any) -> Any:
     return map_leaves(lambda x: x.value if isinstance(x, _Marked) else x, nest)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether the caller is capturing a CUDA graph."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def is_recording() -> bool:

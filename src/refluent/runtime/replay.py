@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from refluent._torch_private import in_special_mode
 from refluent.runtime import codegen
 from refluent.runtime.record import Record, map_leaves
 from refluent.runtime.recorder import Recorder, can_record
@@ -19,8 +20,7 @@ _MOST_RECORDS = 16
 class Replayed:
     """Stands for `function(given)`, which gives a tuple of new tensors and constants.
 
-    Where the host's time counts, call it as `f.recent(given) or f(given)`, and only while PyTorch
-    is in none of its special modes.
+    Call it only while PyTorch is in none of its special modes, or else through `in_any_mode`.
 
     Args:
         places: As for `Recorder`.
@@ -45,6 +45,9 @@ class Replayed:
     @property
     def has_record(self) -> bool:
         return bool(self._attempts)
+
+    def in_any_mode(self, given: Sequence[Any]) -> tuple[Any, ...]:
+        return self.function(given) if in_special_mode() else self.recent(given) or self(given)
 
     def replay(self, given: Sequence[Any]) -> Any:
         """None if no record serves."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,9 +11,12 @@ import torch
 from refluent import runtime
 from refluent.compiler.derivatives import Derived
 from refluent.compiler.ir import Function
+from refluent.runtime.replay import Replayed
 from refluent.simt.debugging import run_interpreted
 from refluent.simt.executable import Choices, Executable, Scalars, Tensors
 from refluent.simt.plan import LaunchPlan
+
+Work = Callable[..., tuple[Any, ...]]
 
 
 class BoundLaunch:
@@ -29,6 +32,15 @@ class BoundLaunch:
     def with_numbers(cls, plan: LaunchPlan, numbers: Sequence[Any]) -> BoundLaunch:
         """From the values of `plan.numbers` alone."""
         return cls(plan, {place: x for (place, _), x in zip(plan.numbers, numbers, strict=True)})
+
+    def recorded(self, work: Work, setting: Hashable, *groups: Tensors) -> tuple[Any, ...]:
+        """`work(self, setting, *groups)`, or a replay of an earlier call that was like this one."""
+        plan, keys = self.plan, tuple([tuple(group) for group in groups])
+        if (replayed := plan.records.get((work, setting, keys))) is None:
+            function = partial(_from_leaves, plan, work, setting, keys)
+            replayed = plan.records[work, setting, keys] = Replayed(function, plan.number_places)
+        tensors = [x for group in groups for x in group.values()]
+        return replayed.in_any_mode([*tensors, *[self.scalars[x] for _, x in plan.numbers]])
 
     def run(self, tensors: Tensors, repeatably: bool = False) -> None:
         plan = self.plan
@@ -69,3 +81,11 @@ class BoundLaunch:
         plan = self.plan
         if (executable := self.executable(code)) and plan.backend:
             executable.launch(plan.backend, plan.geometry, scalars, tensors)
+
+
+def _from_leaves(
+    plan: LaunchPlan, work: Work, setting: Hashable, keys: Sequence[Any], given: Sequence[Any]
+) -> tuple[Any, ...]:
+    remaining = iter(given)
+    groups = [dict(zip(arrays, remaining, strict=False)) for arrays in keys]
+    return work(BoundLaunch.with_numbers(plan, [*remaining]), setting, *groups)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from refluent.compiler.derivatives.race_check import Verdict
+from refluent.runtime import is_capturing
 
 _MOST_CLEARANCES = 2**16
 
@@ -39,7 +40,3 @@ class Clearances:
             verdict.shape, dtype=torch.int64, device="cpu", pin_memory=verdict.is_cuda
         )
         self._verdicts[key] = host.copy_(verdict, non_blocking=True).numpy()
-
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -16,11 +16,10 @@ from refluent.compiler.derivatives.tape import TapeLayout
 from refluent.compiler.dtypes import I64
 from refluent.compiler.errors import DerivativeError
 from refluent.compiler.ir import TAPE, Array, Const, Value
-from refluent.runtime import pages
+from refluent.runtime import is_capturing, pages
 from refluent.simt import auxiliary
 from refluent.simt.auxiliary import AuxiliaryLaunch
 from refluent.simt.call import BoundLaunch
-from refluent.simt.clearances import is_capturing
 from refluent.simt.executable import Scalars, Tensors, allocate_tapes, bytes_per_thread
 from refluent.simt.signature import TORCH_DTYPES
 from refluent.simt.taping import is_slow_to_repeat, launch_bounds, long_loops, may_hold
@@ -404,6 +403,17 @@ class Differentiation:
                 "iterations first, and a CUDA graph cannot wait for that.",
                 remedy="Give each loop a limit, as in `for _ in range(100): ... break`.",
             )
+
+
+def run_with_notes(
+    call: BoundLaunch, active: tuple[Array, ...], tensors: Tensors, with_residuals: bool
+) -> tuple[tuple[Array, ...], tuple[torch.Tensor, ...]]:
+    """Gives the arrays of the notes for derivatives in the `active` arrays, and the notes."""
+    if not active:
+        call.run(tensors)
+        return (), ()
+    notes = Differentiation(call, active).record(tensors, with_residuals)
+    return tuple(notes), tuple(notes.values())
 
 
 def _expanded(derived: Derived, cotangents: Tensors) -> tuple[Array, ...]:

@@ -17,7 +17,6 @@ from refluent.simt.geometry import Request
 from refluent.simt.launching import refuse_overlap, round_sums_back, with_sums_widened
 from refluent.simt.overlap import repeats_elements, same_view, share_elements
 from refluent.simt.planner import Planner
-from refluent.simt.verdicts import raise_race
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,24 +32,12 @@ class Duplicated:
 
 def vjp(planner: Planner, request: Request, leaves: list[Any]) -> None:
     """Shadows of what the kernel read are added to; those of what it overwrote are consumed."""
-    with torch.no_grad():
-        launch, inputs, notes, shadows = _run(planner, request, leaves)
-        outputs = launch.call.plan.outputs
-        cotangents = {array: shadows[array] for array in outputs if array in shadows}
-        for array, gradient in launch.derive(inputs, notes, cotangents, ()).items():
-            if array in outputs:
-                shadows[array].copy_(gradient)
-            else:
-                shadows[array].add_(gradient)
+    _launch(planner, request, leaves, is_reverse=True)
 
 
 def jvp(planner: Planner, request: Request, leaves: list[Any]) -> None:
     """Shadows of what the kernel wrote become its tangents."""
-    with torch.no_grad():
-        launch, inputs, notes, shadows = _run(planner, request, leaves)
-        for array, tangent in launch.derive(inputs, notes, None, (shadows,)).items():
-            if array in shadows:
-                shadows[array].copy_(tangent)
+    _launch(planner, request, leaves, is_reverse=False)
 
 
 def split(leaves: list[Any]) -> tuple[list[Any], dict[int, torch.Tensor]]:
@@ -72,19 +59,16 @@ def split(leaves: list[Any]) -> tuple[list[Any], dict[int, torch.Tensor]]:
     return [x.value if isinstance(x, Duplicated) else x for x in leaves], shadows
 
 
-def _run(
-    planner: Planner, request: Request, leaves: list[Any]
-) -> tuple[Differentiation, Tensors, Tensors, Tensors]:
-    """Runs the kernel. Gives the inputs as they were, its notes, and the shadows by array."""
+@torch.no_grad()
+def _launch(planner: Planner, request: Request, leaves: list[Any], is_reverse: bool) -> None:
     values, by_place = split(leaves)
     plan = planner.plan(request, values)
     refuse_overlap(plan)
     if plan.translation.half_sums:
         widened = with_sums_widened(plan, values)
         pairs = [Duplicated(x, by_place[k]) if k in by_place else x for k, x in enumerate(widened)]
-        done = _run(planner, request, pairs)
-        round_sums_back(plan, values, widened)
-        return done
+        _launch(planner, request, pairs, is_reverse)
+        return round_sums_back(plan, values, widened)
     for twin, place in plan.same:
         if twin in by_place and not same_view(
             by_place.setdefault(place, by_place[twin]), by_place[twin]
@@ -96,22 +80,35 @@ def _run(
     launch = Differentiation(BoundLaunch(plan, values), tuple(shadows))
     launch.require_sound()
     written = [tensors[array] for _, array in plan.written]
+    readers.prepare_to_overwrite([*written, *shadows.values()])
+    before = [x.clone() for x in written] if plan.device.type == "cpu" and launch.may_race else []
+    try:
+        launch.call.recorded(_run_and_derive, is_reverse, tensors, shadows)
+    except DerivativeError:  # Like any other refusal, a race leaves the arguments as they were.
+        for tensor, saved in zip(written, before, strict=False):
+            tensor.copy_(saved)
+        raise
+
+
+def _run_and_derive(
+    call: BoundLaunch, is_reverse: bool, tensors: Tensors, shadows: Tensors
+) -> tuple[bool]:
+    launch, plan = Differentiation(call, tuple(shadows)), call.plan
     inputs = {
         x: tensors[x].clone() if x in plan.translation.writes else tensors[x]
         for x in launch.needed_inputs
     }
-    readers.prepare_to_overwrite([*written, *shadows.values()])
-    if not (launch.may_race and plan.device.type == "cpu"):
-        return launch, inputs, launch.record(tensors), shadows
-    before = [x.clone() for x in written]
-    notes = launch.record(tensors)
-    try:
-        raise_race(launch.family.races, notes[launch.family.races.verdict])
-    except DerivativeError:  # Like any other refusal, it leaves the arguments as they were.
-        for tensor, saved in zip(written, before, strict=True):
-            tensor.copy_(saved)
-        raise
-    return launch, inputs, notes, shadows
+    notes = launch.record(tensors, with_residuals=is_reverse)
+    if is_reverse:
+        found = launch.derive(
+            inputs, notes, {x: shadows[x] for x in plan.outputs if x in shadows}, ()
+        )
+    else:
+        found = launch.derive(inputs, notes, None, (shadows,))
+    for array, shadow in shadows.items():
+        if array in found:
+            shadow.copy_(found[array]) if array in plan.outputs else shadow.add_(found[array])
+    return (True,)
 
 
 def _require_separate(shadows: Tensors, tensors: Tensors, outputs: list[Array]) -> None:

@@ -79,11 +79,7 @@ def launch(launches: Any, leaves: Sequence[Any]) -> None:
     written = [tensors[array] for _, array in plan.written]
     saved = readers.safe_from([tensors[x] for x in launches.needed], (*written, *bases.values()))
     readers.prepare_to_overwrite(written)
-    given = (*tensors.values(), *numbers)
-    run = launches.forward
-    noted, notes = (
-        run.function(given) if private.in_special_mode() else run.recent(given) or run(given)
-    )
+    noted, notes = launches.forward.in_any_mode((*tensors.values(), *numbers))
     others = [x for x, part in zip(operands, parts, strict=True) if part is None]
     # A history that is only read joins the node too, for its buffer. Its values stay as they were.
     with private.keeping_versions([*bases.values()][changed:]):

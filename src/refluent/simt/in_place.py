@@ -20,7 +20,7 @@ from refluent.runtime.replay import Replayed
 from refluent.runtime.script import Attempt, Script, listed
 from refluent.simt import bridge, history, readers
 from refluent.simt.call import BoundLaunch
-from refluent.simt.differentiation import Differentiation
+from refluent.simt.differentiation import Differentiation, run_with_notes
 from refluent.simt.members import Multilinear, evaluate
 from refluent.simt.plan import LaunchPlan
 from refluent.simt.signature import NumberKind
@@ -41,8 +41,7 @@ class InPlace:
             Differentiation(BoundLaunch(plan, leaves), active).needed_inputs if active else ()
         )
         self.operands = [*plan.outputs, *(x for x in active if x not in plan.outputs)]
-        # Places count from the end, because a backward pass has a varying number of notes.
-        places: dict[Any, int] = {x: -k for k, (_, x) in enumerate(plan.numbers[::-1], 1)}
+        places = plan.number_places
         # `attempt` has looked at the tensors' layouts already.
         self.forward = Replayed(self._run, places, generate=lambda x, _: generate(x, None))
         self.backward = Replayed(self._gradients, places | {_NOTES: -len(places) - 1})
@@ -63,15 +62,11 @@ class InPlace:
 
     @torch.no_grad()
     def _run(self, given: Sequence[Any]) -> tuple[Any, ...]:
-        """From the tensors and the numbers. Gives the arrays of the notes, and the notes."""
+        """From the tensors and the numbers."""
         plan = self.plan
         call = BoundLaunch.with_numbers(plan, given[len(plan.arrays) :])
         tensors = dict(zip(plan.shapes, given, strict=False))
-        if not self.active:
-            call.run(tensors)
-            return (), ()
-        notes = Differentiation(call, self.active).record(tensors, with_residuals=True)
-        return tuple(notes), tuple(notes.values())
+        return run_with_notes(call, self.active, tensors, with_residuals=True)
 
     def gradients(self, ctx: Any, cotangents: Sequence[Any]) -> tuple[torch.Tensor | None, ...]:
         """Of the `operands`, and a None, for a node that has saved the inputs and the notes."""
@@ -85,9 +80,7 @@ class InPlace:
                 "input that PyTorch will overwrite must be passed as a clone."
             ) from None
         backward = self.backward
-        if torch.is_grad_enabled() or _torch_private.in_special_mode():
-            return backward.function(given)
-        return backward.recent(given) or backward(given)
+        return backward.function(given) if torch.is_grad_enabled() else backward.in_any_mode(given)
 
     def _gradients(self, given: Sequence[Any]) -> tuple[torch.Tensor | None, ...]:
         """From the needed inputs, the notes, the cotangents, the notes' arrays, and the numbers."""

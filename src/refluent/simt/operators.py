@@ -20,12 +20,13 @@ from refluent.compiler.sizes import extent
 from refluent.simt import carried
 from refluent.simt.call import BoundLaunch
 from refluent.simt.carried import CarriedKernel
-from refluent.simt.differentiation import Differentiation
+from refluent.simt.differentiation import Differentiation, run_with_notes
 from refluent.simt.geometry import Request
 from refluent.simt.overlap import layouts_meet
 from refluent.simt.planner import Planner
 
 Tensors = list[torch.Tensor]
+ByArray = dict[Array, torch.Tensor]
 
 _RECORD = "_refluent_record"
 
@@ -138,7 +139,7 @@ class _Prepared(NamedTuple):
 
 def _prepare(
     kernel: CarriedKernel, site: GraphLaunch, tensors: Tensors
-) -> tuple[_Prepared, dict[Array, torch.Tensor]]:
+) -> tuple[_Prepared, ByArray]:
     """Also gives the arrays' tensors, which are copies where they are written."""
     if [size for x in tensors for size in x.shape] != site.sizes:
         raise LaunchError(
@@ -172,16 +173,28 @@ def run(tensors: Tensors, *arguments: Any) -> Tensors:
     if _torch_private.transforming():  # PyTorch would drop the tangents without a word.
         raise _not_in_a_graph(kernel, "has no forward mode")
     prepared, given = _prepare(kernel, site, tensors)
+    arrays, found = prepared.launch.call.recorded(_run, prepared.launch.active, given)
     if site.active:
-        notes = prepared.launch.record(given)
+        notes = dict(zip(arrays, found, strict=True))
         verdict = next((x for x in notes if x.name == VERDICT), None)
         token = _blank_token(kernel, tensors) if verdict is None else notes.pop(verdict)
         vars(token.untyped_storage())[_RECORD] = site, prepared, notes
     else:
-        prepared.launch.call.run(given)
         token = _blank_token(kernel, tensors)
     results = [given[prepared.arrays[k]] for k in kernel.written]
     return [*(map(torch.clone, results) if site.firsts else results), token]
+
+
+def _run(call: BoundLaunch, active: tuple[Array, ...], tensors: ByArray) -> tuple[Any, ...]:
+    return run_with_notes(call, active, tensors, with_residuals=False)  # A graph cannot hold them.
+
+
+def _gradients(
+    call: BoundLaunch, active: tuple[Array, ...], inputs: ByArray, notes: ByArray, given: ByArray
+) -> tuple[torch.Tensor, ...]:
+    found = Differentiation(call, active).derive(inputs, notes, given, ())
+    borrowed = set(map(id, given.values()))
+    return tuple((x.clone() if id(x) in borrowed else x).contiguous() for x in found.values())
 
 
 def _blank_token(kernel: CarriedKernel, tensors: Tensors) -> torch.Tensor:
@@ -193,7 +206,7 @@ def _blank_token(kernel: CarriedKernel, tensors: Tensors) -> torch.Tensor:
 
 def _recall(
     kernel: CarriedKernel, site: GraphLaunch, tensors: Tensors, token: torch.Tensor
-) -> tuple[_Prepared, dict[Array, torch.Tensor]]:
+) -> tuple[_Prepared, ByArray]:
     """The launch that gave the token, and all its notes.
 
     There is no record if the graph foresaw another gradient or none, or if a hook or a CUDA graph
@@ -224,15 +237,12 @@ def gradient(tensors: Tensors, *arguments: Any) -> Tensors:
     (launch, arrays), notes = _recall(kernel, site, tensors, token)
     if [x.shape for x in incoming] != [launch.call.plan.shapes[arrays[k]] for k in kernel.written]:
         raise carried.damaged(kernel)
-    cotangents: dict[Array, torch.Tensor] = {}
+    cotangents: ByArray = {}
     for k, x in zip(kernel.written, incoming, strict=True):
         if tensors[k].is_floating_point():
             cotangents[arrays[k]] = cotangents[arrays[k]] + x if arrays[k] in cotangents else x
     inputs = {arrays[k]: x for k, x in enumerate(tensors) if site.first(k) == k}
-    found = launch.derive(inputs, notes, cotangents, ())
-    borrowed = set(map(id, incoming))
-    gradients = (found[arrays[k]] for k in site.active)
-    return [(x.clone() if id(x) in borrowed else x).contiguous() for x in gradients]
+    return list(launch.call.recorded(_gradients, launch.active, inputs, notes, cotangents))
 
 
 def fake_run(tensors: Tensors, *arguments: Any) -> Tensors:

@@ -59,6 +59,10 @@ class LaunchPlan:
 
         self.arrays = list(translation.parameters.arrays.items())
         self.numbers = list(translation.parameters.numbers.items())
+        # For a record, whose inputs end with the numbers.
+        self.number_places: dict[Any, int] = {
+            x: -k for k, (_, x) in enumerate(self.numbers[::-1], 1)
+        }
         self.written = [(place, x) for place, x in self.arrays if x in translation.writes]
         self.outputs = [array for _, array in self.written if array.dtype.is_float]
         self.same = [(k, x.leaf) for k, x in enumerate(kinds) if isinstance(x, signature.SameAs)]
@@ -69,6 +73,7 @@ class LaunchPlan:
         self.executables: dict[Any, Any] = {}
         self.provisions: dict[Any, Any] = {}
         self.is_slow_to_repeat: dict[Family, bool] = {}
+        self.records: dict[Any, Any] = {}
         self.in_place: dict[Any, Any] = {}
         self.windows: dict[int, Any] | None = None  # By each large leaf's place.
         self.mapped: dict[Any, LaunchPlan] = {}

@@ -146,6 +146,9 @@ class Monitor:
             if event == "return" and frame is self._muted:
                 self._muted = None
         elif frame.f_code is private.APPLY_FUNCTION and event == "call":
+            methods = "forward", "setup_context", "backward", "vjp"
+            if is_own((function := frame.f_locals["cls"]).__module__):
+                self._bind_members(function, methods, is_own_code=True)
             self._recorder.enter_function(frame.f_locals["args"])
         elif frame.f_code is private.APPLY_FUNCTION and event == "return":
             sys.call_tracing(self._leave_function, (argument,))
@@ -200,6 +203,8 @@ class Monitor:
         if code not in self._watched and _module_of(frame.f_back) == private.OPERATORS_MODULE:
             # The dispatcher calls what a package registered for an operator that the cell named.
             self._bind(frame.f_globals, code.co_name, is_own_code=True)
+        if code not in self._watched and frame.f_back and frame.f_back.f_code in self._watched:
+            self._bind_imports(frame.f_back)  # The caller may have just imported it.
         if code not in self._watched:
             raise _unwatchable(f"{code.co_name} by a route that it does not name", frame)
         if not self._is_new(code):
@@ -209,6 +214,11 @@ class Monitor:
                 self._bind(frame.f_builtins, name, is_own_code=True)
             elif libraries.is_installed(code):
                 self._add_owner(self._bind(frame.f_globals, name, is_own_code=True))
+        self._bind_imports(frame)
+
+    def _bind_imports(self, frame: types.FrameType) -> None:
+        """Notes what its names stand for, in the modules that it imports and all known so far."""
+        code = frame.f_code
         for name in imports_in(code, frame.f_globals.get("__package__") or ""):
             if libraries.is_installed(code) or not is_own(name):
                 self._add_owner(sys.modules.get(name))
