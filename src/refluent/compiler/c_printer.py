@@ -14,7 +14,12 @@ from contextlib import contextmanager
 import numpy as np
 
 from refluent.compiler.analysis.memory import polls, storage, written
-from refluent.compiler.analysis.neighbours import paired_adds, with_vectors
+from refluent.compiler.analysis.neighbours import (
+    base_and_offset,
+    looks_even,
+    paired_adds,
+    with_vectors,
+)
 from refluent.compiler.dtypes import BOOL, F32, F64, I32, I64, U64, DType
 from refluent.compiler.ir import (
     FOREVER,
@@ -260,8 +265,11 @@ class _Printer:
         elif op.name == "store":
             self.write(f"{element} = {self.stored(op)};")
         elif op in self.pairs:
-            both = *self.pairs[op].operands, *op.operands
-            self.write(f"{self.call('rf_add_pair', self.name(array), *both)};")
+            low, high = sorted(
+                (self.pairs[op], op), key=lambda x: base_and_offset(x.operands[0])[1]
+            )
+            helper = "rf_add_channels" if looks_even(low.operands[0]) else "rf_add_pair"
+            self.write(f"{self.call(helper, self.name(array), *low.operands, *high.operands)};")
         elif op not in self.put_off:
             function = "rf_update" if array.space is Space.LOCAL else "rf_atomic"
             cast = f"({type_name(array.dtype)}*)" if self.is_volatile else ""

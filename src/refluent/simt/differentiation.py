@@ -171,8 +171,9 @@ class Differentiation:
         else:
             derived, arrays = self.gradient(order, inner, notes), self.active
             untouched = cotangents if order == 0 else {}
-            if expanded := _expanded(derived, untouched):
-                derived = derived.broadcasting(expanded)
+            covered = tuple([x for x in derived.overhanging if self._covers(derived, x)])
+            if (expanded := _expanded(derived, untouched)) or covered:
+                derived = derived.specialised(expanded, covered)
         verdict = self._unread_verdict(notes)
         tensors = self._run(derived, inputs, notes, cotangents or {}, directions)
         if verdict is not None:
@@ -307,11 +308,17 @@ class Differentiation:
 
     def stores_all(self, derived: Derived, array: Array) -> bool:
         """Whether the launch stores every element, so that the array need not start as zeros."""
-        stored, shape = derived.coverages.get(array), self.shape_of(array, derived.roles[array].of)
-        geometry, executable = self.call.plan.geometry, self.call.executable(derived)
-        if executable and executable.replaces(array, math.prod(shape), geometry):
+        shape, executable = (
+            self.shape_of(array, derived.roles[array].of),
+            self.call.executable(derived),
+        )
+        if executable and executable.replaces(array, math.prod(shape), self.call.plan.geometry):
             return True
-        return stored is not None and stored.is_whole(shape, geometry.extents)
+        return array in derived.coverages and self._covers(derived, array)
+
+    def _covers(self, derived: Derived, array: Array) -> bool:
+        shape = self.shape_of(array, derived.roles[array].of)
+        return derived.coverages[array].is_whole(shape, self.call.plan.geometry.extents)
 
     def shape_of(self, array: Array, like: Array) -> Sequence[int]:
         constants = [x.value for x in array.shape if isinstance(x, Const)]

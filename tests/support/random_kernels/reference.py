@@ -15,7 +15,7 @@ import torch
 from support.random_kernels.duals import MATH, NUMPY, Dual, dual, greatest, least
 
 _WARP = 32
-_MOST_ITERATIONS = 50_000
+_MOST_ITERATIONS = 500_000
 _WAITING = ("syncthreads", "syncwarp", "shfl", "ballot")
 
 

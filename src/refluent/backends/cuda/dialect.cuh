@@ -107,16 +107,6 @@ RF_INLINE float rf_speculative_sqrt(float x) {
 #define RF_HAS_LANE_SWAP
 RF_INLINE bool rf_whole_warp_is_here() { return __activemask() == ~0u; }
 template <class T> RF_INLINE T rf_swap_with_neighbour(T x) { return __shfl_xor_sync(~0u, x, 1); }
-// One instruction makes two adds, if they are an aligned pair in every lane. Says whether it did.
-template <class T, class Wide> RF_INLINE bool rf_add_as_vectors(T*, Wide, T*, Wide) { return false; }
-#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
-RF_INLINE bool rf_add_as_vectors(float* a, float x, float* b, float y) {
-  if (!__all_sync(~0u, (u64(a) ^ u64(b)) == sizeof(float))) return false;
-  const bool is_first = u64(a) % 8 == 0;
-  atomicAdd((float2*)(is_first ? a : b), is_first ? make_float2(x, y) : make_float2(y, x));
-  return true;
-}
-#endif
 RF_INLINE bool rf_lane_is_odd() {
   u32 lane;
   asm("mov.u32 %0, %%laneid;" : "=r"(lane));
@@ -128,6 +118,13 @@ RF_INLINE void rf_warp_barrier() { __syncwarp(); }
 RF_INLINE i64 rf_ballot(bool condition) { return __ballot_sync(~0u, condition); }
 RF_INLINE u32 rf_shuffle_word(u32 word, i32 thread) { return __shfl_sync(~0u, word, thread); }
 RF_INLINE i64 rf_block_count(bool condition) { return __syncthreads_count(condition); }
+
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
+template <class Index> RF_INLINE void rf_add_channels(float* array, Index i, float x, Index j, float y) {
+  if (j == i + 1 && u64(array + i) % 8 == 0) atomicAdd((float2*)(array + i), make_float2(x, y));
+  else atomicAdd(array + i, x), atomicAdd(array + j, y);
+}
+#endif
 
 RF_INLINE void rf_prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

@@ -103,7 +103,6 @@ template <class T, class Index, class Wide>
 RF_INLINE void rf_add_pair(T* array, Index i, Wide x, Index j, Wide y) {
 #ifdef RF_HAS_LANE_SWAP
   if (rf_whole_warp_is_here()) {
-    if (rf_add_as_vectors(array + i, x, array + j, y)) return;
     const bool is_odd = rf_lane_is_odd();
     const Index place = rf_swap_with_neighbour(is_odd ? i : j);
     const Wide addend = rf_swap_with_neighbour(is_odd ? x : y);
@@ -113,4 +112,10 @@ RF_INLINE void rf_add_pair(T* array, Index i, Wide x, Index j, Wide y) {
 #endif
   rf_atomic(rf::Add(), array + i, x);
   rf_atomic(rf::Add(), array + j, y);
+}
+
+// The same for two that are probably aligned too. A dialect may have one instruction for that.
+template <class T, class Index, class Wide>
+RF_INLINE void rf_add_channels(T* array, Index i, Wide x, Index j, Wide y) {
+  rf_add_pair(array, i, x, j, y);
 }

@@ -48,6 +48,18 @@ def base_and_offset(
     return index, 0
 
 
+def looks_even(index: Value) -> bool:
+    """A guess, which holds for the first of two channels in a row of even length."""
+
+    def has_even_step(base: Hashable) -> bool:
+        if isinstance(base, frozenset):
+            return any(map(has_even_step, base))
+        return isinstance(base, tuple) and base[1] % 2 == 0
+
+    base, offset = base_and_offset(index)
+    return offset % 2 == 0 and has_even_step(base)
+
+
 def with_vectors(block: Block, suits: Callable[[Op], bool]) -> Iterator[list[Op]]:
     """The block's operations in order, each alone unless it is in a vector of consecutive elements.
 

@@ -12,21 +12,25 @@ A user's rule can break that symmetry, as its partials need not be those of any 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
 
 from refluent.compiler.analysis.flow import nested, uses
 from refluent.compiler.analysis.memory import written_arrays
-from refluent.compiler.analysis.sites import Coverage
+from refluent.compiler.analysis.sites import Coverage, IndexKind
 from refluent.compiler.derivatives.activity import Activity
 from refluent.compiler.derivatives.argmin import rematerialise_argmin
 from refluent.compiler.derivatives.atomics import localise_atomics
 from refluent.compiler.derivatives.checkpoints import Checkpointing
 from refluent.compiler.derivatives.forward import forward
 from refluent.compiler.derivatives.journal import Journal
-from refluent.compiler.derivatives.overwriting import elide_zero_fill, scatter_to_gather
+from refluent.compiler.derivatives.overwriting import (
+    elide_zero_fill,
+    scatter_to_gather,
+    within_grid,
+)
 from refluent.compiler.derivatives.race_check import Checked, RaceCheck
 from refluent.compiler.derivatives.race_screen import Screen, screen_for
 from refluent.compiler.derivatives.refusals import (
@@ -99,18 +103,31 @@ class Derived:
         used = set(uses(self.function.body))
         return [x for x in self.function.params if x in used]
 
-    def broadcasting(self, arrays: tuple[Array, ...]) -> Derived:
-        """For when each of these, which it only reads, has one value in all its elements."""
-        if arrays not in self._broadcasting:
-            new = {x: replace(x, strides=(Const(I64, 0),) * x.ndim) for x in arrays}
+    def specialised(self, expanded: tuple[Array, ...], covered: tuple[Array, ...]) -> Derived:
+        """For a launch of which more is known.
+
+        Args:
+            expanded: Arrays that it only reads, each with one value in all its elements.
+            covered: Arrays that it gathers, and has a thread for each element of.
+        """
+        if (expanded, covered) not in self._specialised:
+            new = {x: replace(x, strides=(Const(I64, 0),) * x.ndim) for x in expanded}
             roles = {new.get(x, x): role for x, role in self.roles.items()}
-            made = replace(self, function=rename_arrays(self.function, new), roles=roles)
-            self._broadcasting.setdefault(arrays, made)
-        return self._broadcasting[arrays]
+            function = rename_arrays(within_grid(self.function, covered), new)
+            made = replace(self, function=function, roles=roles)
+            self._specialised.setdefault((expanded, covered), made)
+        return self._specialised[expanded, covered]
 
     @cached_property
-    def _broadcasting(self) -> dict[tuple[Array, ...], Derived]:
+    def _specialised(self) -> dict[Hashable, Derived]:
         return {}
+
+    @cached_property
+    def overhanging(self) -> list[Array]:
+        """The arrays that it gathers, and also adds to where an element has no thread."""
+        added_to = {op.array for op in self.function.body.walk() if op.name == "atomic"}
+        gathered = (x for x, stored in self.coverages.items() if IndexKind.FREE not in stored.axes)
+        return [x for x in gathered if x in added_to]
 
 
 class Family:

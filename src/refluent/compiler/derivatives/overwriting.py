@@ -37,6 +37,7 @@ from refluent.compiler.ir import (
     Value,
 )
 from refluent.compiler.passes.formulas import own_element
+from refluent.compiler.passes.optimise import tidy
 from refluent.compiler.passes.promote import variable
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
 from refluent.compiler.passes.slicing import summing_slice
@@ -135,6 +136,21 @@ class _Gathering(Rewriter):
     def store_total(self, array: Array, axes: Axes, plane: Plane, total: Array) -> None:
         indices, inside = own_element(self, array, axes, plane)
         self.branch(inside.value, lambda: self.store(array, indices, self.load(total, ())))
+
+
+def within_grid(function: Function, arrays: Collection[Array]) -> Function:
+    """Drops the adds beyond the grid, for gathered arrays that have no element there."""
+    return tidy(_WithoutAdds(arrays).run(function)) if arrays else function
+
+
+class _WithoutAdds(Rewriter):
+    def __init__(self, arrays: Collection[Array]) -> None:
+        super().__init__()
+        self.arrays = arrays
+
+    def rewrite(self, op: Op) -> Values:
+        is_dropped = op.name == "atomic" and op.array in self.arrays
+        return (zero(op.result.type),) if is_dropped else super().rewrite(op)
 
 
 def _has_thread(b: Builder, shift: Sequence[int]) -> Term:
