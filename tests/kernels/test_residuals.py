@@ -7,6 +7,7 @@ import torch
 from support.kernels import FEW_CHECKPOINTS, check_derivatives, doubles, leaving_residuals, writing
 
 from refluent import simt
+from refluent.compiler.passes import software_pipeline
 from refluent.simt import taping
 
 
@@ -114,3 +115,27 @@ def test_a_bad_index_that_no_gradient_depends_on_still_raises(device):
     with leaving_residuals(), pytest.raises(IndexError):
         careless.forall(4)(x, x.new_zeros(3), x.new_zeros(4))
         simt.synchronize()
+
+
+@pytest.mark.usefixtures("summing")
+@pytest.mark.parametrize("is_journal", [False, True])
+def test_notes_are_loaded_early_in_every_block_of_a_grid_with_rows(is_journal, device, monkeypatch):
+    @simt.jit
+    def walk(x, tickets, y):
+        a, b = simt.grid(2)
+        state = x[b, a]
+        for _ in range(x.shape[0] * 3):
+            turn = simt.atomic.add(tickets, 0, 0) if is_journal else 1
+            state = math.sin(state) * turn + 0.5
+        y[b, a] = state
+
+    def reference(x):
+        for _ in range(12):
+            x = x.sin() + 0.5
+        return x
+
+    monkeypatch.setattr(software_pipeline, "SMALLEST_BODY", 1)
+    tickets = torch.ones(1, dtype=torch.int64, device=device)
+    run = writing(lambda x, y: walk[(2, 2), (4, 2)](x, tickets, y))
+    with leaving_residuals():
+        check_derivatives(run, reference, doubles(4, 8), device=device, smooth=False)

@@ -265,11 +265,12 @@ class _Printer:
         elif op.name == "store":
             self.write(f"{element} = {self.stored(op)};")
         elif op in self.pairs:
-            low, high = sorted(
-                (self.pairs[op], op), key=lambda x: base_and_offset(x.operands[0])[1]
-            )
-            helper = "rf_add_channels" if looks_even(low.operands[0]) else "rf_add_pair"
-            self.write(f"{self.call(helper, self.name(array), *low.operands, *high.operands)};")
+            pair = [self.pairs[op], op]
+            low, high = sorted(pair, key=lambda x: base_and_offset(x.operands[0])[1])
+            is_aligned = looks_even(low.operands[0])
+            helper, pair = ("rf_add_channels", [low, high]) if is_aligned else ("rf_add_pair", pair)
+            both = *pair[0].operands, *pair[1].operands
+            self.write(f"{self.call(helper, self.name(array), *both)};")
         elif op not in self.put_off:
             function = "rf_update" if array.space is Space.LOCAL else "rf_atomic"
             cast = f"({type_name(array.dtype)}*)" if self.is_volatile else ""

@@ -28,7 +28,7 @@ from refluent.compiler.passes.flatten import Lowered, flatten
 from refluent.compiler.passes.grid_barriers import has_grid_barriers, with_counter
 from refluent.compiler.passes.launches import in_waves, with_shared_size
 from refluent.compiler.passes.narrow import narrow
-from refluent.compiler.passes.optimise import optimise, tidy
+from refluent.compiler.passes.optimise import has_loops, optimise, tidy
 from refluent.compiler.passes.prefetch import prefetch_loads
 from refluent.compiler.passes.privatise import only_added_to, privatise
 from refluent.compiler.passes.software_pipeline import pipeline_loads
@@ -85,8 +85,9 @@ def lower(
     function = _then(tidy, partial(converge, whole_block=not target.warps), function)
     function, arrivals = with_counter(function) if has_grid_barriers(function) else (function, None)
     function = tidy(narrow(function))
-    function = version_loops(function, target)
-    function = prefetch_loads(function) if few_threads else function
+    if has_loops(function):
+        function = version_loops(function, target)
+        function = prefetch_loads(function) if few_threads else function
     return replace(flatten(function), limbs=limbs, spilled=spilled, arrivals=arrivals)
 
 

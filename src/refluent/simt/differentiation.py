@@ -276,7 +276,7 @@ class Differentiation:
             scalars.update(zip(journal.corner, self.call.plan.geometry.corner, strict=True))
             for array in journal.arrays:
                 tensors[array] = notes[array].contiguous()
-                scalars[array.shape[1]], scalars[journal.threads] = notes[array].shape[1::2]
+                scalars.update(zip(array.shape, notes[array].shape, strict=True))
             self.call.launch(derived, scalars, tensors)
         return tensors
 

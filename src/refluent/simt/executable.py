@@ -230,9 +230,9 @@ def bytes_per_thread(layout: TapeLayout, lengths: Mapping[Value, int]) -> int:
 def tape_shapes(
     layout: TapeLayout, blocks: int, geometry: Geometry, scalars: Scalars
 ) -> dict[Array, tuple[int, ...]]:
-    scalars[layout.threads] = math.prod(geometry.corner)
+    scalars[layout.blocks], scalars[layout.threads] = blocks, math.prod(geometry.corner)
     scalars.update(zip(layout.corner, geometry.corner, strict=False))
-    return {x: (blocks, *(_size(n, scalars) for n in x.shape[1:])) for x in layout.arrays}
+    return {x: tuple(_size(n, scalars) for n in x.shape) for x in layout.arrays}
 
 
 def allocate_tapes(

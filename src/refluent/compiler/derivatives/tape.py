@@ -18,7 +18,6 @@ from refluent.compiler.dtypes import I64, DType
 from refluent.compiler.errors import DerivativeError
 from refluent.compiler.ir import (
     BLOCK_SIZE,
-    GRID_SIZE,
     TAPE,
     THREAD,
     Array,
@@ -170,13 +169,13 @@ class TapeLayout:
         groups: dict[tuple[Value, DType], list[Array]] = {}
         for array in tapes:
             groups.setdefault((array.shape[0], array.dtype), []).append(array)
-        self.threads = Value(I64)  # In a block.
+        self.blocks, self.threads = Value(I64), Value(I64)  # The threads are those of a block.
         self.corner = tuple(Value(I64) for _ in BLOCK_SIZE) if compact else ()
         self.arrays: list[Array] = []
         self._places: dict[Array, tuple[Array, Value]] = {}
         for (length, type), group in groups.items():
             *starts, width = accumulate(map(width_of, group), initial=0)
-            shape = (GRID_SIZE[0], length, Const(I64, width), self.threads)
+            shape = (self.blocks, length, Const(I64, width), self.threads)
             self.arrays.append(Array(TAPE, type, shape))
             for array, start in zip(group, starts, strict=True):
                 self._places[array] = self.arrays[-1], Const(I64, start)
@@ -187,7 +186,8 @@ class TapeLayout:
         if not self.arrays:
             return function
         moved = _Moving(self._places, self.corner or BLOCK_SIZE, drop_overruns).run(function)
-        params = (*function.params, *self.arrays, *self.lengths, self.threads, *self.corner)
+        sizes = self.blocks, *self.lengths, self.threads, *self.corner
+        params = (*function.params, *self.arrays, *sizes)
         bounds = function.bounds | dict.fromkeys(self.lengths, (0, 2**31 - 1))
         least, most = zip(*(function.bounds[size] for size in BLOCK_SIZE), strict=True)
         bounds[self.threads] = 1 if self.corner else math.prod(least), math.prod(most)

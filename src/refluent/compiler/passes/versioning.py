@@ -7,7 +7,6 @@
 - Bounds checks are hoisted: an index that moves steadily is in bounds if it is so at both ends.
 - A loop first runs with plain products for its `scale`s, and again with care only if it made a
   NaN. From its first NaN on, a thread adds nothing to memory, and the second run makes those adds.
-  On a GPU, so does a stretch of code between two writes.
 - On a GPU, any branch keeps iterations from overlapping. So a short loop takes both sides of one
   that nearly always goes the same way. And it first runs with speculative divisions and roots,
   which give NaN for rare operands in place of branching, and again if any of those did.
@@ -15,20 +14,14 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
 
 from refluent.compiler.analysis.flow import (
     contains,
     defined_in,
-    nested,
     producer,
     reachable,
-    size,
-    uses,
 )
 from refluent.compiler.analysis.magnitudes import is_never_negative
 from refluent.compiler.analysis.memory import influences, plain_sums
@@ -36,7 +29,7 @@ from refluent.compiler.analysis.products import PlainProducts, plain_products
 from refluent.compiler.capabilities import Capabilities
 from refluent.compiler.dtypes import F32, I32, I64
 from refluent.compiler.ir import FALSE, TRUE, Array, Block, Const, Function, Hint, Op, Value
-from refluent.compiler.operations import COLLECTIVES, OPERATIONS, REPEATABLE, WRITES
+from refluent.compiler.operations import COLLECTIVES, WRITES
 from refluent.compiler.passes.initialise import for_each_element
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
 from refluent.compiler.primitives import PRIMITIVES
@@ -47,54 +40,20 @@ _LARGEST_SWEEP = 2000  # A loop with `scale`s gains more from a copy.
 _LARGEST_STREAM = 48
 _NEARLY_ZERO = 1e-3
 
-_FEWEST_STRAIGHT = 6  # Products in a stretch of code with no loop.
 _FEW_CHECKS = 8  # The test for more is itself worth skipping, if the loop will not run.
 _DEEPEST_INDEX = 8
-_ENDING_STRETCHES = frozenset(OPERATIONS) - REPEATABLE | {"loop"}
 
 
 def version_loops(function: Function, target: Capabilities) -> Function:
     """`function` must be converged and narrowed."""
-    worthwhile = {"loop", "scale"} if target.predication else {"loop"}
-    has_work = any(op.name in worthwhile for op in function.body.walk())
-    return _Versioning(function, target).run(function) if has_work else function
+    return _Versioning(function, target).run(function)
 
 
 class _Versioning(Rewriter):
     def __init__(self, function: Function, target: Capabilities) -> None:
         super().__init__()
         self.target, self.sums = target, plain_sums(function)
-        self.uses = Counter(uses(function.body))
-        # What can run again, outside all loops. A CPU's compiler would take too long over copies.
-        self.straight = {
-            op
-            for op, around in nested(function.body)
-            if target.predication and not (around or contains(op, _ENDING_STRETCHES))
-        }
         self.is_due: dict[Op, Value] = {}  # Of each sum, whether the lean copy left it out.
-
-    def rewrite_all(self, ops: Iterable[Op]) -> None:
-        for is_pure, group in groupby(ops, lambda op: op in self.straight):
-            stretch = list(group)
-            if is_pure and (loop := self.as_loop(stretch)):
-                self.straight -= set(loop.blocks[0].walk())
-                if len((plain := plain_products(loop, self.sums)).products) >= _FEWEST_STRAIGHT:
-                    checks = _HoistedChecks(self, loop, ())
-                    self.bind(loop.results, self.with_lean_copy(loop, plain, checks))
-                    continue
-            super().rewrite_all(stretch)
-
-    def as_loop(self, stretch: list[Op]) -> Op | None:
-        """A loop that runs these operations once, if they are few and have `scale`s."""
-        body = Block(ops=stretch)
-        if size(body) > _LARGEST_BODY or not any(contains(op, {"scale"}) for op in stretch):
-            return None
-        inside = Counter(uses(body))
-        results = tuple(x for op in stretch for x in op.results if self.uses[x] > inside[x])
-        body.params = Value(I32), *(Value(x.type) for x in results)
-        body.results = TRUE, *results
-        operands = Const(I32, 1), *(zero(x.type) for x in results)
-        return Op("loop", operands, results, stretch[0].position, blocks=(body,))
 
     def rewrite(self, op: Op) -> Values:
         if op in self.is_due:
@@ -105,20 +64,19 @@ class _Versioning(Rewriter):
         ops = list(op.blocks[0].walk())
         if len(ops) > _LARGEST_SWEEP or any(inner.name == "loop" for inner in ops):
             return super().rewrite(op)
-        plain, checks = plain_products(op, self.sums), [x for x in ops if x.name == "check"]
+        plain = plain_products(op, self.sums)
         if not plain.products and (len(ops) > _LARGEST_BODY or contains(op, COLLECTIVES)):
             return super().rewrite(op)
-
-        def write() -> Values:
-            return self.with_lean_copy(op, plain, _HoistedChecks(self, op, checks))
-
-        if len(checks) <= _FEW_CHECKS:
+        write, (count, *initial) = (
+            partial(self.with_lean_copy, op, plain),
+            self.all_new(op.operands),
+        )
+        if sum(inner.name == "check" for inner in ops) <= _FEW_CHECKS:
             return write()
-        count, *initial = self.all_new(op.operands)
         return self.branch(self.apply("lt", 0, count), write, lambda: initial)
 
-    def with_lean_copy(self, loop: Op, plain: PlainProducts, checks: _HoistedChecks) -> Values:
-        initial = self.all_new(loop.operands[1:])
+    def with_lean_copy(self, loop: Op, plain: PlainProducts) -> Values:
+        checks, initial = _HoistedChecks(self, loop), self.all_new(loop.operands[1:])
         lean, copy = _Lean(self, loop, checks, plain), super().rewrite
         if not (plain.products or lean.speculative):
             return self.branch(
@@ -277,14 +235,14 @@ def _speculable(loop: Op) -> list[Op]:
 class _HoistedChecks:
     """Writes one test, `hold`, before a loop. Only 32-bit indices are known not to wrap round."""
 
-    def __init__(self, b: Rewriter, loop: Op, checks: Iterable[Op]) -> None:
+    def __init__(self, b: Rewriter, loop: Op) -> None:
         (body,) = loop.blocks
         self.b, self.inner, self.iteration = b, defined_in(body), body.params[0]
         self.count = b.term(b.new(loop.operands[0])).cast(I64)
         self.hold = b.term(TRUE)
         self.unchecked: dict[Op, Value] = {}  # The checks that it stands for, with their indices.
-        for op in checks:
-            tested = producer(op.operands[1], "below")
+        for op in body.walk():
+            tested = producer(op.operands[1], "below") if op.name == "check" else ()
             if tested and tested[0] == op.operands[0] and tested[0].type is I32:
                 index = (producer(tested[0], "wrap") or tested)[0]
                 if self._degree(index) <= 1 and self._degree(tested[1]) == 0:
