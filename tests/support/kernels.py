@@ -7,7 +7,7 @@ import torch
 from torch.autograd import forward_ad
 
 from refluent import simt
-from refluent.simt import differentiation, taping
+from refluent.simt import taping
 
 
 def doubles(*shape, low=-1.0, high=1.0):
@@ -104,7 +104,7 @@ FEW_CHECKPOINTS = {
 def leaving_residuals():
     """Even small launches then leave them, however large they are."""
     with (
-        mock.patch.object(differentiation, "is_slow_to_repeat", lambda *_: True),
+        mock.patch.object(taping, "is_slow_to_repeat", lambda *_: True),
         mock.patch.object(taping, "MOST_RESIDUALS", 2**20),
     ):
         yield

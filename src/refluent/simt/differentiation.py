@@ -3,36 +3,31 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 
 from refluent import _torch_private, runtime
 from refluent.compiler.derivatives import Derived, Family, Kind, Role
-from refluent.compiler.derivatives.family import Long
 from refluent.compiler.derivatives.race_check import Checked
-from refluent.compiler.derivatives.tape import TapeLayout
 from refluent.compiler.dtypes import I64
 from refluent.compiler.errors import DerivativeError
-from refluent.compiler.ir import TAPE, Array, Const, Value
+from refluent.compiler.ir import TAPE, Array, Const
 from refluent.runtime import is_capturing, pages
 from refluent.simt import auxiliary
 from refluent.simt.auxiliary import AuxiliaryLaunch
 from refluent.simt.call import BoundLaunch
-from refluent.simt.executable import Scalars, Tensors, allocate_tapes, bytes_per_thread
+from refluent.simt.executable import Scalars, Tensors, allocate_tapes
 from refluent.simt.signature import TORCH_DTYPES
-from refluent.simt.taping import is_slow_to_repeat, launch_bounds, long_loops, may_hold
+from refluent.simt.taping import Taping
 from refluent.simt.verdicts import raise_race, run_screened, spoiling
 
 Blank = Callable[[], torch.Tensor]
 
-# Up to this many bytes for each thread, a bound on the tapes is used without counting.
-_MOST_BYTES_UNCOUNTED = 2**16
 FEWEST_SCREENED = 2**18  # Fewer elements' tags stay in a cache.
 FEWEST_EXPANDED = 2**16  # Copying fewer costs less than compiling one more gradient.
 _FIRST_GUESS = 8
-_MOST_REMEMBERED = 1024
 
 
 class Differentiation:
@@ -41,12 +36,11 @@ class Differentiation:
     If the family is a refusal, the kernel still runs, and asking for a derivative raises it.
     """
 
-    __slots__ = ("_family", "_slots", "active", "call")
+    __slots__ = ("_family", "active", "call")
 
     def __init__(self, call: BoundLaunch, active: tuple[Array, ...]) -> None:
         self.call = call
         self.active = active
-        self._slots: Scalars = {}  # Of the latest gradient's checkpoints.
         self._family = call.plan.variant.family(active)
 
     def require_sound(self) -> Family:
@@ -96,7 +90,7 @@ class Differentiation:
         before = {x: tensors[x].clone() for x, returns in family.contests.items() if not returns}
         is_cleared, verdict = self._is_cleared(), family.races.verdict
         recorder = family.recorder(is_cleared)
-        leave_residuals = self._residual_launch() if with_residuals else None
+        leave_residuals = Taping(self.call, family).residual_launch() if with_residuals else None
         if recorder and self.call.plan.backend and self.call.plan.geometry.blocks:
             if self.call.plan.translation.debug:
                 self.call.run({array: tensor.clone() for array, tensor in tensors.items()})
@@ -122,28 +116,6 @@ class Differentiation:
                 notes[array].masked_fill_(tensors[array] == before[array], torch.nan)
         return notes | leave_residuals(tensors) if leave_residuals else notes
 
-    def _residual_launch(self) -> Callable[[Tensors], Tensors] | None:
-        """What runs the kernel and gives its residuals, if they are worth their memory."""
-        plan, family = self.call.plan, self.family
-        if family not in plan.is_slow_to_repeat:
-            runs = plan.backend is not None and not plan.translation.debug
-            plan.is_slow_to_repeat[family] = runs and is_slow_to_repeat(self.call, family)
-        resumed = plan.is_slow_to_repeat[family] and family.resumed(self._long(family.gradient()))
-        if not (resumed and resumed.residuals):
-            return None
-        writer, layout = resumed.residuals
-        lengths = self._known_lengths(layout)
-        if lengths is None or not may_hold(self.call, layout, lengths):
-            return None
-
-        def launch(tensors: Tensors) -> Tensors:
-            scalars, geometry = self.call.scalars | lengths, plan.geometry
-            residuals = allocate_tapes(layout, geometry.blocks, geometry, scalars, plan.device)
-            self.call.launch(writer, scalars, tensors | residuals)
-            return residuals
-
-        return launch
-
     def _expect_clearance(self, verdict: torch.Tensor) -> None:
         """Also loads what cleared launches run, which a graph's capture could not do."""
         plan, family = self.call.plan, self.family
@@ -163,19 +135,19 @@ class Differentiation:
         inner: int = 0,
     ) -> Tensors:
         """A gradient if `cotangents` is given, else a tangent. Whatever is left out is zero."""
-        order = len(directions)
+        order, taping = len(directions), Taping(self.call, self.family)
         arrays: Sequence[Array]
         if cotangents is None:
             derived, arrays = self.family.tangent(order), self.call.plan.outputs
             untouched = directions[0] if order == 1 else {}
         else:
-            derived, arrays = self.gradient(order, inner, notes), self.active
+            derived, arrays = self._gradient(taping, order, inner, notes), self.active
             untouched = cotangents if order == 0 else {}
             covered = tuple([x for x in derived.overhanging if self._covers(derived, x)])
             if (expanded := _expanded(derived, untouched)) or covered:
                 derived = derived.specialised(expanded, covered)
         verdict = self._unread_verdict(notes)
-        tensors = self._run(derived, inputs, notes, cotangents or {}, directions)
+        tensors = self._run(derived, taping, inputs, notes, cotangents or {}, directions)
         if verdict is not None:
             auxiliary_launch, spoilt = self.spoiler(derived)
             auxiliary_launch(verdict, *(tensors[x] for x in spoilt))
@@ -190,32 +162,13 @@ class Differentiation:
                 results[array] = self._blank(array, array)()
         return results
 
-    def gradient(self, order: int, inner: int, notes: Tensors) -> Derived:
+    def _gradient(self, taping: Taping, order: int, inner: int, notes: Tensors) -> Derived:
         """With checkpoints in the loops that are long in this launch."""
         family = self.family
-        long = self._long(family.gradient(order, inner))
+        long = taping.long(family.gradient(order, inner))
         has_residuals = not family.journal.sites and any(x.name == TAPE for x in notes)
         resumed = family.resumed(long) if has_residuals and not order else None
         return resumed or family.gradient(order, inner, long)
-
-    def _long(self, plain: Derived) -> Long:
-        if not plain.tapes:
-            return ()
-        known, key = self._remembered(plain, tuple({x.shape[0]: 0 for x in plain.tapes}))
-        if key not in known:
-            known[key] = long_loops(self.call, self.family, plain)
-        self._slots = known[key].slots
-        return tuple(known[key].checkpointing.items())
-
-    def _remembered(self, subject: object, lengths: tuple[Value, ...]) -> tuple[dict, Hashable]:
-        """A table, and a key in it for the launches whose loops have these same lengths."""
-        deciding, scalars = self.family.counting(lengths).scalars, self.call.scalars
-        for number in deciding:
-            runtime.fix(number, scalars.get(number))
-        known, plan = self.call.plan.variant.tape_lengths, self.call.plan
-        if len(known) >= _MOST_REMEMBERED:
-            known.clear()
-        return known, (subject, plan.geometry, plan.device, *map(scalars.get, deciding))
 
     def _unread_verdict(self, notes: Tensors) -> torch.Tensor | None:
         """Raises if the launch raced. Gives its verdict if that is left for a GPU to act on.
@@ -254,6 +207,7 @@ class Differentiation:
     def _run(
         self,
         derived: Derived,
+        taping: Taping,
         inputs: Tensors,
         notes: Tensors,
         cotangents: Tensors,
@@ -269,8 +223,8 @@ class Differentiation:
             if array.strides is not None:
                 scalars.update(zip(array.strides, tensors[array].stride(), strict=True))
         if executable := self.call.executable(derived):
-            if executable.tapes.lengths:
-                scalars |= self._tape_lengths(executable.tapes, inputs, notes)
+            count = partial(self._count, taping, inputs, notes)
+            scalars |= taping.lengths(executable.tapes, count) or {}
             # A tape may share its length with the journal, which is written and cannot change.
             journal = (derived.residuals or self.family.journal).layout
             scalars.update(zip(journal.corner, self.call.plan.geometry.corner, strict=True))
@@ -330,38 +284,12 @@ class Differentiation:
             return partial(torch.empty, shape, dtype=TORCH_DTYPES[array.dtype], device=device)
         return partial(auxiliary.zeros, shape, array.dtype, device)
 
-    def _known_lengths(self, layout: TapeLayout) -> Scalars | None:
-        """Of the tapes, unless they must be counted."""
-        slots = {x: self._slots[x] for x in layout.lengths if x in self._slots}
-        if not (unknown := tuple(x for x in layout.lengths if x not in slots)):
-            return slots
-        known, key = self._remembered(layout, unknown)
-        if key not in known:
-            known[key] = self.bounded_lengths(layout, slots)
-        return None if known[key] is None else known[key] | slots
-
-    def _tape_lengths(self, layout: TapeLayout, inputs: Tensors, notes: Tensors) -> Scalars:
-        """Bounded from the launch's sizes if that is good enough, else counted on the device."""
-        if (lengths := self._known_lengths(layout)) is not None:
-            return lengths
-        unknown = tuple(x for x in layout.lengths if x not in self._slots)
-        counting = self.family.counting(unknown)
-        (counts,) = counting.outputs
+    def _count(
+        self, taping: Taping, inputs: Tensors, notes: Tensors, counting: Derived
+    ) -> list[int]:
         self._require_waiting()
-        found = self._run(counting, inputs, notes, {}, ())[counts].tolist()
-        lengths = dict(zip(unknown, found, strict=True))
-        if counting.function.arrays() == [counts]:  # It read no data.
-            known, key = self._remembered(layout, unknown)
-            known[key] = lengths
-        return lengths | self._slots
-
-    def bounded_lengths(self, layout: TapeLayout, slots: Scalars) -> Scalars | None:
-        """Lengths for the tapes that follow from sizes and integers alone, and waste little."""
-        bounds = launch_bounds(self.call, self.family)
-        lengths = {x: bounds[x][1] for x in layout.lengths if x not in slots}
-        exact = all(bounds[x][0] == length for x, length in lengths.items())
-        size = bytes_per_thread(layout, lengths | dict.fromkeys(slots, 0))
-        return lengths if exact or size <= _MOST_BYTES_UNCOUNTED else None
+        (counts,) = counting.outputs
+        return self._run(counting, taping, inputs, notes, {}, ())[counts].tolist()
 
     def zeroed_shapes(self, recorder: Checked) -> dict[Array, Sequence[int]]:
         """The arrays that a recorder needs besides the journal. All start at zero."""
@@ -374,7 +302,7 @@ class Differentiation:
         plan, layout, before = self.call.plan, self.family.journal.layout, {}
         for _, number in plan.numbers if layout.lengths else ():
             runtime.fix(number, self.call.scalars[number])
-        lengths = self.bounded_lengths(layout, {}) if layout.arrays else {}
+        lengths = Taping(self.call, self.family).bounded(layout, {}) if layout.arrays else {}
         if lengths is None:
             self._require_waiting()
             before = {array: tensors[array].clone() for _, array in plan.written}

@@ -1,21 +1,32 @@
-"""Decides, for a launch, which loops keep checkpoints, how many, and if it leaves residuals."""
+"""Decides, for a launch, how long its tapes are, which keep checkpoints, and which it leaves."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import NamedTuple
 
+from refluent import runtime
 from refluent.compiler.analysis.flow import contains
 from refluent.compiler.analysis.intervals import Interval
 from refluent.compiler.derivatives import Derived, Family
 from refluent.compiler.derivatives.checkpoints import FEWEST_SLOTS, MOST_LOCAL_BYTES, Checkpointing
+from refluent.compiler.derivatives.family import Long
+from refluent.compiler.derivatives.residuals import Residuals
 from refluent.compiler.derivatives.tape import TapeLayout, bound_lengths, width_of
 from refluent.compiler.ir import Value
 from refluent.compiler.operations import BLOCK_COLLECTIVES
 from refluent.compiler.sizes import ceil_div
 from refluent.simt.call import BoundLaunch
-from refluent.simt.executable import MOST_TAPE_ELEMENTS, Scalars, bytes_per_thread
+from refluent.simt.executable import (
+    MOST_TAPE_ELEMENTS,
+    Scalars,
+    Tensors,
+    allocate_tapes,
+    bytes_per_thread,
+)
 
 # A loop keeps checkpoints if its tapes would take more bytes than this: in the whole launch on a
 # GPU, and on the CPU in one block, where they should stay in a cache.
@@ -25,26 +36,107 @@ USUAL_SLOTS = 6, 64  # For a loop whose length depends on data.
 # A launch leaves residuals if its threads run this many iterations in all, and the residuals are at
 # most this many times as large as its tensors. They are held until the backward pass.
 FEWEST_ITERATIONS, MOST_RESIDUALS = {"cuda": 2**20, "cpu": 2**16}, 1
+# Up to this many bytes for each thread, a bound on the tapes is used without counting.
+_MOST_BYTES_UNCOUNTED = 2**16
+_MOST_REMEMBERED = 1024
 
 
-class LongLoops(NamedTuple):
+class Taping:
+    """For one call. Ask which loops are `long` first, since that settles their tapes' `slots`."""
+
+    __slots__ = ("call", "family", "slots")
+
+    def __init__(self, call: BoundLaunch, family: Family) -> None:
+        self.call, self.family = call, family
+        self.slots: Scalars = {}
+
+    def long(self, plain: Derived) -> Long:
+        """`plain` is the derivative with no checkpoints."""
+        if not plain.tapes:
+            return ()
+        known, key = self._remembered(plain, tuple({x.shape[0]: 0 for x in plain.tapes}))
+        if key not in known:
+            known[key] = _long_loops(self.call, self.family, plain)
+        self.slots = known[key].slots
+        return tuple(known[key].checkpointing.items())
+
+    def lengths(
+        self, layout: TapeLayout, count: Callable[[Derived], list[int]] | None = None
+    ) -> Scalars | None:
+        """Bounded from the launch's sizes if that is good enough, or else by a `count`."""
+        slots = {x: self.slots[x] for x in layout.lengths if x in self.slots}
+        if not (unknown := tuple(x for x in layout.lengths if x not in slots)):
+            return slots
+        known, key = self._remembered(layout, unknown)
+        if key not in known:
+            known[key] = self.bounded(layout, slots)
+        if (lengths := known[key]) is None and count:
+            counting = self.family.counting(unknown)
+            lengths = dict(zip(unknown, count(counting), strict=True))
+            if counting.function.arrays() == [*counting.outputs]:  # It read no data.
+                known[key] = lengths
+        return None if lengths is None else lengths | slots
+
+    def bounded(self, layout: TapeLayout, slots: Scalars) -> Scalars | None:
+        """Lengths for the tapes that follow from sizes and integers alone, and waste little."""
+        bounds = _launch_bounds(self.call, self.family)
+        lengths = {x: bounds[x][1] for x in layout.lengths if x not in slots}
+        exact = all(bounds[x][0] == length for x, length in lengths.items())
+        size = bytes_per_thread(layout, lengths | dict.fromkeys(slots, 0))
+        return lengths if exact or size <= _MOST_BYTES_UNCOUNTED else None
+
+    def residual_launch(self) -> Callable[[Tensors], Tensors] | None:
+        """What runs the kernel and gives its residuals, if they are worth their memory."""
+        plan, family = self.call.plan, self.family
+        if family not in plan.is_slow_to_repeat:
+            runs = plan.backend is not None and not plan.translation.debug
+            plan.is_slow_to_repeat[family] = runs and is_slow_to_repeat(self.call, family)
+        resumed = plan.is_slow_to_repeat[family] and family.resumed(self.long(family.gradient()))
+        if not (resumed and resumed.residuals):
+            return None
+        if (lengths := self.lengths(layout := resumed.residuals.layout)) is None:
+            return None
+        threads = plan.geometry.blocks * math.prod(plan.geometry.corner)
+        given = sum(shape.numel() * array.dtype.itemsize for array, shape in plan.shapes.items())
+        room = min(MOST_RESIDUALS * given, MOST_TAPE_ELEMENTS)
+        fits = threads * bytes_per_thread(layout, lengths) <= room
+        return partial(self._leave, resumed.residuals, lengths) if fits else None
+
+    def _leave(self, residuals: Residuals, lengths: Scalars, tensors: Tensors) -> Tensors:
+        plan, scalars = self.call.plan, self.call.scalars | lengths
+        geometry = plan.geometry
+        left = allocate_tapes(residuals.layout, geometry.blocks, geometry, scalars, plan.device)
+        self.call.launch(residuals.writer, scalars, tensors | left)
+        return left
+
+    def _remembered(self, subject: object, lengths: tuple[Value, ...]) -> tuple[dict, Hashable]:
+        """A table, and a key in it for the launches whose loops have these same lengths."""
+        deciding, scalars = self.family.counting(lengths).scalars, self.call.scalars
+        for number in deciding:
+            runtime.fix(number, scalars.get(number))
+        known, plan = self.call.plan.variant.tape_lengths, self.call.plan
+        if len(known) >= _MOST_REMEMBERED:
+            known.clear()
+        return known, (subject, plan.geometry, plan.device, *map(scalars.get, deciding))
+
+
+class _LongLoops(NamedTuple):
     """Both go by the `Lengths.run` of each loop's label."""
 
     checkpointing: dict[Value, Checkpointing]
     slots: dict[Value, int]
 
 
-def launch_bounds(call: BoundLaunch, family: Family) -> dict[Value, Interval]:
+def _launch_bounds(call: BoundLaunch, family: Family) -> dict[Value, Interval]:
     """What each label's lengths lie within, as far as sizes and integers tell."""
     known = {x: (int(n), int(n)) for x, n in call.scalars.items() if x.type.is_integer}
     return bound_lengths(family.kernel, known | call.plan.geometry.bounds())
 
 
-def long_loops(call: BoundLaunch, family: Family, plain: Derived) -> LongLoops:
-    """`plain` is the derivative with no checkpoints."""
-    geometry, place, found = call.plan.geometry, call.plan.device.type, LongLoops({}, {})
+def _long_loops(call: BoundLaunch, family: Family, plain: Derived) -> _LongLoops:
+    geometry, place, found = call.plan.geometry, call.plan.device.type, _LongLoops({}, {})
     threads = math.prod(geometry.corner) * (geometry.blocks if place == "cuda" else 1)
-    bounds = launch_bounds(call, family)
+    bounds = _launch_bounds(call, family)
     state_bytes: Counter[Value] = Counter()
     for array in plain.tapes:
         state_bytes[array.shape[0]] += width_of(array) * array.dtype.itemsize
@@ -73,16 +165,8 @@ def long_loops(call: BoundLaunch, family: Family, plain: Derived) -> LongLoops:
 
 def is_slow_to_repeat(call: BoundLaunch, family: Family) -> bool:
     """Whether running the launch again would take longer than saving its residuals."""
-    geometry, bounds = call.plan.geometry, launch_bounds(call, family)
+    geometry, bounds = call.plan.geometry, _launch_bounds(call, family)
     loops = (op for op in family.kernel.body.walk() if op.name == "loop")
     trips = max((bounds[op.attr.overall][1] for op in loops), default=0)
     iterations = trips * geometry.blocks * geometry.threads
     return trips > SHORT_LOOP and iterations >= FEWEST_ITERATIONS[call.plan.device.type]
-
-
-def may_hold(call: BoundLaunch, layout: TapeLayout, lengths: Scalars) -> bool:
-    plan = call.plan
-    threads = plan.geometry.blocks * math.prod(plan.geometry.corner)
-    given = sum(shape.numel() * array.dtype.itemsize for array, shape in plan.shapes.items())
-    size = threads * bytes_per_thread(layout, lengths)
-    return size <= min(MOST_RESIDUALS * given, MOST_TAPE_ELEMENTS)
