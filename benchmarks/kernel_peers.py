@@ -2,13 +2,20 @@
 
 import ctypes
 import importlib.util
+import inspect
 import struct
-import types
 
 import torch
 
 IN_WARP = ("lookup", "resample", "wave", "pairs")
 _BY_ROWS = ("p2g", "grid_op", "g2p")  # Each row of these kernels' arrays is a vector or a matrix.
+# Numba counts no booleans, floors to a float, and takes no arithmetic in a shape.
+_FOR_NUMBA = {
+    "@simt.jit": "",
+    "count(done)": "count(np.int32(done))",
+    "= math.floor(place)": "= int(math.floor(place))",
+    "TILE * TILE": "256",
+}
 
 
 def _threads(name, arrays):
@@ -103,8 +110,11 @@ def numba_launch(kernel, grid, block, arguments):
     vars(np).setdefault("row_stack", np.vstack)  # numba-cuda still looks for it in NumPy 2.5.
     from numba import cuda
 
-    same_source = types.FunctionType(kernel.__code__, {**kernel.__globals__, "simt": cuda})
-    jitted = cuda.jit(same_source)
+    source, names = inspect.getsource(kernel), {**kernel.__globals__, "simt": cuda, "np": np}
+    for ours, theirs in _FOR_NUMBA.items():
+        source = source.replace(ours, theirs)
+    exec(source, names)
+    jitted = cuda.jit(names[kernel.__name__])
     arrays = [
         cuda.as_cuda_array(x.detach(), sync=False) if torch.is_tensor(x) else x for x in arguments
     ]
