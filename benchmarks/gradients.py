@@ -6,6 +6,7 @@ Times are milliseconds, as CUDA graphs on a GPU. The pairs in `hand_written.cu` 
 """
 
 import argparse
+import os
 from functools import cache, partial
 from pathlib import Path
 from unittest import mock
@@ -110,6 +111,7 @@ def main():
     parser.add_argument("--deterministic", action="store_true")
     parser.add_argument("names", nargs="*", default=WORK)
     options = parser.parse_args()
+    os.environ["NUMBA_CUDA_ENABLE_NRT"] = "1"  # For assignments of whole rows.
     torch.use_deterministic_algorithms(options.deterministic)
     print(timing.hardware(options.device))
     timing.print_header(

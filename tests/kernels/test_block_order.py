@@ -1,9 +1,12 @@
 """A GPU may cut a launch's blocks smaller, or run them in another order."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from refluent import DerivativeError, simt
+from refluent.simt import plan
 from refluent.simt.geometry import Geometry, balanced
 
 
@@ -65,3 +68,17 @@ def test_smaller_blocks_hide_no_race(device):
     with pytest.raises(DerivativeError, match="data race"):
         kernel[(1, 2), (128, 2)](x, y)
         y.sum().backward()
+
+
+def test_lanes_run_along_points_and_not_along_the_levels_of_a_table():
+    @simt.jit
+    def encode(x, table, scales, y):
+        level, i = simt.grid(2)
+        slot = int(x[i] * scales[level] * scales[-1 - level])
+        y[level, i] = table[level, slot, 0], table[level, slot, 1]
+
+    x, table, y = torch.rand(300), torch.randn(4, 9, 2), torch.empty(4, 300, 2)
+    with mock.patch.object(plan, "resolve", wraps=plan.resolve) as resolve:
+        encode.forall((4, 300))(x, table, torch.full((4,), 3.0), y)
+    assert resolve.call_args.args[1] == (1, 0, 2)
+    assert torch.equal(y, table[:, (x * 3 * 3).long()])

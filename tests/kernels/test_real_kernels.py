@@ -23,6 +23,7 @@ def results(function, leaves):
 @pytest.mark.parametrize("name", WORK)
 def test_values_and_gradients(name, device, monkeypatch):
     monkeypatch.setitem(taping.MOST_BYTES, device.type, 0)
+    monkeypatch.setitem(taping.SMALL_SHARE, device.type, 0)
     make, sizes, *_ = WORK[name]
     ours, plain, leaves = make(device, torch.float64, *sizes)
     for found, expected in zip(results(ours, leaves), results(plain, leaves), strict=True):

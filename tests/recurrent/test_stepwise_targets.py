@@ -16,9 +16,7 @@ from refluent.recurrent.schedules.stepwise.layout import StepwiseLayout
 @pytest.mark.parametrize("name", ["sm_90", "gfx942"])
 def test_kernels_compile(name):
     target = installed_target(name)
-    layout = StepwiseLayout(
-        attention(300, torch.bfloat16).program, factor_dtype=lambda dtype: dtype
-    )
+    layout = StepwiseLayout(attention(300, torch.bfloat16).program, lambda dtype: dtype, 132)
     for function in (writer_kernel(), *(kernel.function for kernel in build_kernels(layout))):
         kernel = lower(optimise(function), GPU).kernel
         binary = target.compile(kernel).binary
@@ -30,7 +28,7 @@ def test_kernels_compile(name):
 
 @pytest.mark.parametrize("write", EXAMPLES)
 def test_kernels_are_lowered_for_a_gpu_though_their_grid_has_no_bounds(write):
-    layout = StepwiseLayout(write(1100, torch.float32).program, factor_dtype=lambda dtype: dtype)
+    layout = StepwiseLayout(write(1100, torch.float32).program, lambda dtype: dtype, 132)
     for kernel in build_kernels(layout):
         lowered = lower(optimise(kernel.function), GPU)
         assert set(lowered.params) <= set(kernel.function.params)

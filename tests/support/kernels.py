@@ -94,6 +94,7 @@ def writing(launch, shape=None):
 # For `simt.taping`, so that even short loops run out of slots.
 FEW_CHECKPOINTS = {
     "MOST_BYTES": {"cpu": 0, "cuda": 0},
+    "SMALL_SHARE": {"cpu": 0, "cuda": 0},
     "SHORT_LOOP": 1,
     "LONGEST_SPAN": 2,
     "USUAL_SLOTS": (3, 3),

@@ -31,6 +31,8 @@ from refluent.simt.executable import (
 # A loop keeps checkpoints if its tapes would take more bytes than this: in the whole launch on a
 # GPU, and on the CPU in one block, where they should stay in a cache.
 MOST_BYTES = {"cuda": 2**28, "cpu": 2**20}
+# Nor does it if they are at most this share of the launch's own tensors. A whole tape is faster.
+SMALL_SHARE = {"cuda": 0.5, "cpu": 0.0}
 SHORT_LOOP, LONGEST_SPAN = 32, 16
 USUAL_SLOTS = 6, 64  # For a loop whose length depends on data.
 # A launch leaves residuals if its threads run this many iterations in all, and the residuals are at
@@ -97,8 +99,7 @@ class Taping:
         if (lengths := self.lengths(layout := resumed.residuals.layout)) is None:
             return None
         threads = plan.geometry.blocks * math.prod(plan.geometry.corner)
-        given = sum(shape.numel() * array.dtype.itemsize for array, shape in plan.shapes.items())
-        room = min(MOST_RESIDUALS * given, MOST_TAPE_ELEMENTS)
+        room = min(MOST_RESIDUALS * _bytes_given(self.call), MOST_TAPE_ELEMENTS)
         fits = threads * bytes_per_thread(layout, lengths) <= room
         return partial(self._leave, resumed.residuals, lengths) if fits else None
 
@@ -127,6 +128,10 @@ class _LongLoops(NamedTuple):
     slots: dict[Value, int]
 
 
+def _bytes_given(call: BoundLaunch) -> int:
+    return sum(shape.numel() * array.dtype.itemsize for array, shape in call.plan.shapes.items())
+
+
 def _launch_bounds(call: BoundLaunch, family: Family) -> dict[Value, Interval]:
     """What each label's lengths lie within, as far as sizes and integers tell."""
     known = {x: (int(n), int(n)) for x, n in call.scalars.items() if x.type.is_integer}
@@ -137,12 +142,13 @@ def _long_loops(call: BoundLaunch, family: Family, plain: Derived) -> _LongLoops
     geometry, place, found = call.plan.geometry, call.plan.device.type, _LongLoops({}, {})
     threads = math.prod(geometry.corner) * (geometry.blocks if place == "cuda" else 1)
     bounds = _launch_bounds(call, family)
+    room = max(MOST_BYTES[place], SMALL_SHARE[place] * _bytes_given(call))
     state_bytes: Counter[Value] = Counter()
     for array in plain.tapes:
         state_bytes[array.shape[0]] += width_of(array) * array.dtype.itemsize
     for loop in (op for op in family.kernel.body.walk() if op.name == "loop"):
         (fewest, most), size = bounds[run := loop.attr.run], state_bytes[run]
-        if most <= SHORT_LOOP or most * size * threads <= MOST_BYTES[place]:
+        if most <= SHORT_LOOP or most * size * threads <= room:
             continue
         is_light = not any(contains(op, {"loop", *BLOCK_COLLECTIVES}) for op in loop.blocks[0].ops)
         span = LONGEST_SPAN if is_light else 1

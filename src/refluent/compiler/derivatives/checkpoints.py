@@ -48,7 +48,7 @@ class LoopTape:
     def __init__(
         self, loop: Op, checkpointing: Checkpointing | None, shares: Mapping[Array, int]
     ) -> None:
-        self.span, spans, self.has_few_slots = checkpointing or Checkpointing(1, _few_trips(loop))
+        self.span, spans, self.has_few_slots = checkpointing or Checkpointing(1)
         self.stops_early = loop.blocks[0].results[0] != TRUE
         self.slots: Value = Const(I64, spans) if spans else loop.attr.run
         self.carried = [tape(value.type, self.slots) for value in loop.results]
@@ -216,13 +216,6 @@ class LoopTape:
         slot = b.apply("sub", b.load(self.used, ()), 1)
         b.store(self.used, (), slot)
         return slot
-
-
-def _few_trips(loop: Op) -> int | None:
-    """Its count, if that is a constant and the thread's own memory has room for every state."""
-    count, size = loop.operands[0], sum(x.type.itemsize for x in loop.results)
-    is_small = isinstance(count, Const) and 0 < count.value * size <= MOST_LOCAL_BYTES // 2
-    return count.value if isinstance(count, Const) and is_small else None
 
 
 def _count_down(

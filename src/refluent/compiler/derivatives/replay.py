@@ -15,12 +15,12 @@ from functools import partial
 
 from refluent.compiler.analysis.flow import nested, uses
 from refluent.compiler.analysis.memory import load_timing, storage, written, written_arrays
-from refluent.compiler.derivatives.checkpoints import Checkpointing, LoopTape
+from refluent.compiler.derivatives.checkpoints import MOST_LOCAL_BYTES, Checkpointing, LoopTape
 from refluent.compiler.derivatives.journal import Keeping
 from refluent.compiler.derivatives.tape import ONCE, mark, tape
 from refluent.compiler.derivatives.tiles import find_tiles
 from refluent.compiler.dtypes import I64
-from refluent.compiler.ir import Array, Function, Op, Space, Value
+from refluent.compiler.ir import Array, Const, Function, Op, Space, Value
 from refluent.compiler.operations import COLLECTIVES, WRITES
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
 
@@ -43,6 +43,7 @@ class Memory:
         is_launch: bool = False,
     ) -> None:
         self.function, self.checkpointing, self.is_launch = function, checkpointing, is_launch
+        self._local: dict[Op, int] = {}  # The bytes of each tape in a thread's own memory.
         while sites := self._unkept():  # Marking simplifies, which can change what is needed.
             self.function = mark(self.function, sites)
         changing = written_arrays(self.function.body)
@@ -83,7 +84,18 @@ class Memory:
 
     def new_tape(self, loop: Op) -> LoopTape:
         shares = {array: self.tiles[array].leftovers for array in self.tiles_of(loop)}
-        return LoopTape(loop, self.checkpointing.get(loop.attr.run), shares)
+        return LoopTape(loop, self.checkpointing.get(loop.attr.run) or self._if_local(loop), shares)
+
+    def _if_local(self, loop: Op) -> Checkpointing | None:
+        """A loop with a constant count keeps its states in the thread's memory, if that has room."""
+        count = loop.operands[0].value if isinstance(loop.operands[0], Const) else 0
+        size = count * sum(x.type.itemsize for x in loop.results)
+        if (
+            0 < 2 * size <= MOST_LOCAL_BYTES
+            and sum(self._local.values()) + size <= MOST_LOCAL_BYTES
+        ):
+            self._local[loop] = size
+        return Checkpointing(1, count) if loop in self._local else None
 
 
 class FirstRun(Keeping):

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from refluent.compiler.analysis.flow import producer, uses
+from refluent.compiler.analysis.flow import producer, unchecked, uses
 from refluent.compiler.dtypes import I64
 from refluent.compiler.ir import (
     BLOCK,
@@ -21,6 +21,7 @@ from refluent.compiler.ir import (
     TRUE,
     Block,
     Builtin,
+    Const,
     Function,
     Op,
     Space,
@@ -57,9 +58,12 @@ def ignores_blocks(body: Block) -> bool:
 
 
 def memory_order(body: Block) -> tuple[int, ...]:
-    """The grid's axes, starting with the one that most often ends an index."""
+    """The grid's axes, starting with the one along which the fewest accesses are strided.
+
+    Otherwise they go by how near they are to the ends of indices.
+    """
     follows: dict[Value, set[int]] = {}
-    votes = [0, 0, 0]
+    votes, strided = [0, 0, 0], [0, 0, 0]
     for op in body.walk():
         axes = {axis for x in op.operands for axis in follows.get(x, ())}
         if (own := _grid_axis(op)) is not None:
@@ -70,7 +74,12 @@ def memory_order(body: Block) -> tuple[int, ...]:
         for depth, index in enumerate(op.indices[::-1]):
             for axis in follows.get(index, ()):
                 votes[axis] += 4 >> depth
-    return tuple(sorted(range(3), key=lambda axis: -votes[axis]))
+        moving = [x for x in op.indices if not isinstance(unchecked(x), Const)]
+        for axis in {axis for index in moving[:-1] for axis in follows.get(index, ())}:
+            strided[axis] += 1 if op.name == "load" else 2
+    order = sorted(range(3), key=lambda axis: -votes[axis])
+    first = min(order, key=lambda axis: (not votes[axis], strided[axis]))
+    return first, *(axis for axis in order if axis != first)
 
 
 def for_exactly(function: Function, counts: Sequence[Value], axes: Sequence[int]) -> Function:

@@ -17,6 +17,7 @@ ALIGNMENT = 16
 
 _MOST_SPLITS = 8
 _LEAST_PIECE = 128
+_TILE = 64  # The outputs that a library's block takes, where rows are few.
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,10 @@ class StepwiseLayout:
     """
 
     def __init__(
-        self, program: StepProgram, factor_dtype: Callable[[torch.dtype], torch.dtype]
+        self,
+        program: StepProgram,
+        factor_dtype: Callable[[torch.dtype], torch.dtype],
+        processors: int,
     ) -> None:
         self.program = program
         self.sources = read_sources(program)
@@ -94,7 +98,7 @@ class StepwiseLayout:
                 sum(vector.width for vector in side) // product.blocks
                 for side in (product.operands, product.results)
             )
-            pieces = product.blocks, _splits(inputs, outputs, dtype)
+            pieces = product.blocks, _splits(inputs, outputs, dtype, processors)
             self.operands[product] = self._reserve(dtype, ceil_div(inputs, pieces[1]), *pieces)
             self.results[product] = self._reserve(program.dtype, outputs, *pieces)
             self.homes.update(self.results[product].places(product.results))
@@ -127,12 +131,13 @@ class StepwiseLayout:
         return matrix
 
 
-def _splits(inputs: int, outputs: int, dtype: torch.dtype) -> int:
+def _splits(inputs: int, outputs: int, dtype: torch.dtype, processors: int) -> int:
     """Into how many pieces a product's sum is cut, for the next kernel to add up.
 
     A backward pass has few outputs with long sums, which would leave most of a GPU idle. The
-    libraries can cut them too, but spend another launch on the adding.
+    libraries can cut them too, but spend another launch on the adding. A few tiles more than there
+    are processors would take twice as long.
     """
-    return max(
-        1, min(inputs * dtype.itemsize // (2 * outputs), inputs // _LEAST_PIECE, _MOST_SPLITS)
-    )
+    wanted = min(inputs * dtype.itemsize // (2 * outputs), inputs // _LEAST_PIECE, _MOST_SPLITS)
+    fitting = processors // ceil_div(outputs, _TILE)
+    return max(1, fitting if 0.75 * wanted <= fitting < wanted else wanted)

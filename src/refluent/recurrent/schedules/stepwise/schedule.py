@@ -43,7 +43,9 @@ class StepwiseRunner:
     def __init__(self, program: StepProgram, device: torch.device) -> None:
         self.program, self.backend = program, device_for(device)
         self.layout = StepwiseLayout(
-            program, lambda weight: _factor_dtype(weight, program.dtype, device)
+            program,
+            lambda weight: _factor_dtype(weight, program.dtype, device),
+            self.backend.limits.processors,
         )
         self.kernels = [LoadedKernel.of(x, self.backend) for x in build_kernels(self.layout)]
 
