@@ -87,7 +87,7 @@ class Memory:
         return LoopTape(loop, self.checkpointing.get(loop.attr.run) or self._if_local(loop), shares)
 
     def _if_local(self, loop: Op) -> Checkpointing | None:
-        """A loop with a constant count keeps its states in the thread's memory, if that has room."""
+        """A loop of constant count keeps its states in the thread's memory, if that has room."""
         count = loop.operands[0].value if isinstance(loop.operands[0], Const) else 0
         size = count * sum(x.type.itemsize for x in loop.results)
         if (
