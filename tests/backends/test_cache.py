@@ -30,6 +30,14 @@ def start(script):
     return subprocess.Popen([sys.executable, "-S", "-c", f"{preamble}import cache\n{script}"])
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="XDG_CACHE_HOME is Linux's")
+@pytest.mark.parametrize(("setting", "parent"), [("", "~/.cache"), ("/elsewhere", "/elsewhere")])
+def test_the_default_folder_is_never_the_working_one(monkeypatch, setting, parent):
+    monkeypatch.delenv("REFLUENT_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", setting)
+    assert str(cache.directory()) == os.path.expanduser(f"{parent}/refluent")
+
+
 def test_builds_once_for_each_key():
     assert cache.cached(("a", "bc"), lambda: b"first") == b"first"
     assert cache.cached(("ab", "c"), lambda: b"second") == b"second"

@@ -73,7 +73,8 @@ def directory() -> Path:
     """Where entries go: `REFLUENT_CACHE_DIR`, or else `refluent` in the user's cache folder."""
     if chosen := os.environ.get("REFLUENT_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))
-    return Path(user_cache_folder("refluent"))
+    # An empty `XDG_CACHE_HOME` gives a relative path. An absolute one replaces the first part.
+    return Path(os.path.expanduser("~/.cache"), user_cache_folder("refluent"))
 
 
 def limit() -> int:
