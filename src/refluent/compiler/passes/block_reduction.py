@@ -39,7 +39,7 @@ from refluent.compiler.passes.converge import Convergence
 from refluent.compiler.passes.formulas import restate
 from refluent.compiler.passes.loops import in_branches
 from refluent.compiler.passes.promote import promote, variable
-from refluent.compiler.passes.rewrite import Rewriter, Values, zero
+from refluent.compiler.passes.rewrite import Renaming, Rewriter, Values, zero
 from refluent.compiler.passes.slicing import summing_slice
 from refluent.compiler.terms import Term, bare
 
@@ -185,23 +185,16 @@ class _Exchanging(Convergence):
         return ()
 
 
-class _Padding(Rewriter):
+class _Padding(Renaming):
     """Threads now read down a tile's columns. Rows of odd length put those in different banks."""
 
     def __init__(self, tiles: set[Array]) -> None:
-        super().__init__()
-        self.padded = {
+        super().__init__({})
+        self.arrays = {
             tile: replace(tile, shape=(*tile.shape[:-1], self.apply("or", tile.shape[-1], 1)))
             for tile in tiles
             if tile.ndim > 1
         }
-
-    def rewrite(self, op: Op) -> Values:
-        if isinstance(op.attr, frozenset):
-            op = replace(op, attr=frozenset(self.padded.get(x, x) for x in op.attr))
-        if op.array in self.padded:
-            return self.like(op, self.all_new(op.operands), self.padded[op.array])
-        return super().rewrite(op)
 
 
 @dataclass(frozen=True)

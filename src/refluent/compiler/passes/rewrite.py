@@ -81,15 +81,17 @@ class Rewriter(Builder):
 
 
 def rename_arrays(function: Function, new: Mapping[Array, Array]) -> Function:
-    """Puts other arrays in the place of some, in its accesses, barriers and parameters."""
+    """A `Renaming` that also replaces the arrays among the parameters."""
     if not new:
         return function
     return replace(
-        _Renaming(new).run(function), params=tuple(new.get(x, x) for x in function.params)
+        Renaming(new).run(function), params=tuple(new.get(x, x) for x in function.params)
     )
 
 
-class _Renaming(Rewriter):
+class Renaming(Rewriter):
+    """Puts other `arrays` in the place of some, in accesses and barriers."""
+
     def __init__(self, arrays: Mapping[Array, Array]) -> None:
         super().__init__()
         self.arrays = arrays

@@ -12,7 +12,7 @@ from refluent.compiler.analysis.memory import storage
 from refluent.compiler.builder import Builder
 from refluent.compiler.dtypes import I64, DType
 from refluent.compiler.ir import Array, Const, Function, Op, Space, Value
-from refluent.compiler.passes.rewrite import Rewriter, Values
+from refluent.compiler.passes.rewrite import Renaming, Values
 from refluent.compiler.sizes import round_up
 
 ALIGNMENT = 16
@@ -49,16 +49,10 @@ def spill(function: Function, room: int, dynamic_bytes: int) -> tuple[Function, 
     return replace(_Spilling(moved).run(function), params=params), {y: x for x, y in moved.items()}
 
 
-class _Spilling(Rewriter):
-    def __init__(self, moved: dict[Array, Array]) -> None:
-        super().__init__()
-        self.moved = moved
-
+class _Spilling(Renaming):
     def rewrite(self, op: Op) -> Values:
-        if isinstance(op.attr, frozenset):
-            op = replace(op, attr=frozenset(self.moved.get(x, x) for x in op.attr))
-        if op.array not in self.moved:
+        if op.array not in self.arrays:
             return super().rewrite(op)
         place = place_in(self, op.array, self.all_new(op.indices))
         values = self.all_new(op.operands[op.array.ndim :])
-        return self.like(op, (*place, *values), self.moved[op.array])
+        return self.like(op, (*place, *values), self.arrays[op.array])

@@ -45,13 +45,7 @@ RF_INLINE void rf_add_sums_of_fours(f32 *place, rf_fours x, vbool mask, bool con
 #pragma GCC unroll 4
     for (int k = 0; k < 4; k++) x.at[k] = rf_keep_vf32(mask, x.at[k]);
     x = rf_transpose_fours(x);
-    vf32 sums = (x.at[0] + x.at[1]) + (x.at[2] + x.at[3]);
-#if RF_LANES > 8
-    sums += RF_SHUFFLE(sums, sums, RF_WHOLE(8 ^ RF_SAME));
-#endif
-#if RF_LANES > 4
-    sums += RF_SHUFFLE(sums, sums, RF_WHOLE(4 ^ RF_SAME));
-#endif
+    vf32 sums = rf_sum_fours_vf32((x.at[0] + x.at[1]) + (x.at[2] + x.at[3]));
     if (RF_UNLIKELY(contended)) {
         for (int k = 0; k < 4; k++) rf_add_atomically_f32(place + k, sums[k]);
         return;

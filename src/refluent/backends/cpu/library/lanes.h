@@ -122,13 +122,19 @@ RF_INLINE v$T rf_keep_v$T(vbool mask, v$T x) { return (v$T)(mask & (vi32)x); }
 RF_INLINE v$T rf_keep_v$T(vbool mask, v$T x) { return rf_select_v$T(mask, x, (v$T){{0}}); }
 
 // for T in i32 f32
-RF_INLINE $T rf_sum_v$T(v$T x) {
+RF_INLINE v$T rf_sum_fours_v$T(v$T x) {
 #if RF_LANES > 8
     x += RF_SHUFFLE(x, x, RF_WHOLE(8 ^ RF_SAME));
 #endif
 #if RF_LANES > 4
     x += RF_SHUFFLE(x, x, RF_WHOLE(4 ^ RF_SAME));
 #endif
+    return x;  // Each group of four lanes has the sum of all the groups.
+}
+
+// for T in i32 f32
+RF_INLINE $T rf_sum_v$T(v$T x) {
+    x = rf_sum_fours_v$T(x);
     x += RF_SHUFFLE(x, x, RF_WHOLE(2 ^ RF_SAME));
     x += RF_SHUFFLE(x, x, RF_WHOLE(1 ^ RF_SAME));
     return x[0];
