@@ -37,6 +37,22 @@ def arranging(A, v):
     return stacked[:, 1:] + listed + np.roll(A, 1, 0) + A[[2, 0, 0]] + sum(x * x for x in v)
 
 
+ROWS = [2, 0]
+
+
+def rows_of(A, rows):
+    return A[rows]
+
+
+def lists_as_indices(A, v):
+    pair, (_, *rest) = [0, 2], (0, 1, 1)
+    chosen = pair if v[0] > 0 else [k + 1 for k in pair[:1]] * 2
+    for _ in range(3):
+        pair = pair[1:] + [pair[0]]  # noqa: RUF005
+    rows = A[pair] + A[ROWS] * rows_of(A, rest) - (2 * A)[chosen] + A[list((1, 2))]  # noqa: C410
+    return rows + A[pair, ROWS][:, None] + A[tuple(pair)] + isinstance(pair, list)
+
+
 def scaled_in_place(w, factor):
     w *= factor
 
@@ -88,7 +104,8 @@ def statistics(A, v):
 
 
 @pytest.mark.parametrize(
-    "function", [arithmetic, reductions, arranging, aliases, joined, overlapping, statistics]
+    "function",
+    [arithmetic, reductions, arranging, lists_as_indices, aliases, joined, overlapping, statistics],
 )
 def test_as_in_numpy(function, device):
     check_rows(function, normal(3, 3), normal(3), device=device)
@@ -221,6 +238,7 @@ def test_where_numpy_raises_the_result_is_not_finite():
         (lambda x: 1 if x[:2] > 0 else 0, "ambiguous"),
         (lambda x: math.sin(x[:2] + 1), "NumPy's function"),
         (lambda x: len([v for v in x[:2] if v > 0]), "length of a comprehension"),
+        (lambda x: np.sum(x[[0] if x[0] > 0 else (0,)]), "a list on one path and a tuple"),
         (lambda x: np.sum(x[:2][x[:2] > 0]), "np.where in place of a mask"),
     ],
 )

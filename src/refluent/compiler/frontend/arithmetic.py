@@ -31,6 +31,7 @@ from refluent.compiler.frontend.items import (
     class_of,
     is_tuple,
     noun,
+    plain_class,
 )
 from refluent.compiler.frontend.joins import load, select
 from refluent.compiler.frontend.numbers import (
@@ -159,11 +160,11 @@ def binary(e: Emitter, name: str, left: Item, right: Item, in_place: bool = Fals
     if isinstance(left, Complex) or isinstance(right, Complex):
         return _complex(e, name, as_complex(e, left), right)
     if isinstance(left, tuple) and isinstance(right, tuple) and name == "add":
-        return e.bounded((*left, *right))
+        return e.bounded(plain_class(class_of(left), class_of(right))((*left, *right)))
     if isinstance(left, tuple) and name == "mul":
         times = max(0, constant_integer(e, right, "The count that repeats a tuple"))
         e.limit_tuple(max(times, times * len(left)))
-        return e.bounded(tuple(left) * times)
+        return e.bounded(plain_class(class_of(left))(tuple(left) * times))
     a, b = number(e, left), number(e, right)
     if name in ("and", "or", "xor") and _is_mask(a) and _is_mask(b):
         kind: Any = a.kind if a.kind.dtype.is_unsigned == (name == "and") else b.kind

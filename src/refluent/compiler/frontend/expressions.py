@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from refluent.compiler.dtypes import BOOL
-from refluent.compiler.frontend import arithmetic, host, sequences, small, syntax
+from refluent.compiler.frontend import arithmetic, host, sequences, syntax
 from refluent.compiler.frontend.attributes import attribute
 from refluent.compiler.frontend.emitter import Emitter
-from refluent.compiler.frontend.items import NONE, Item, Series, Slice, Static, Text
+from refluent.compiler.frontend.items import NONE, Item, List, Series, Slice, Static, Text
 from refluent.compiler.frontend.numbers import literal
 from refluent.compiler.frontend.scope import Scope
 from refluent.compiler.ir import FALSE, TRUE, Block, Const, Value
@@ -115,10 +115,11 @@ class Expressions(ABC):
         self.scope.assign(node.target.id, item := self.visit(node.value))
         return item
 
-    def _tuple(self, node: ast.Tuple | ast.List) -> Item:
+    def _tuple(self, node: ast.Tuple) -> Item:
         return self.spread(node.elts)
 
-    _list = _tuple
+    def _list(self, node: ast.List) -> Item:
+        return List(self.spread(node.elts))
 
     def _joinedstr(self, node: ast.JoinedStr) -> Item:
         raise self.e.error(
@@ -132,17 +133,10 @@ class Expressions(ABC):
         return Slice(*[self.visit(x) if x else NONE for x in (node.lower, node.upper, node.step)])
 
     def _subscript(self, node: ast.Subscript) -> Item:
-        item, key = self.visit(node.value), self.key(node.slice)
+        item, key = self.visit(node.value), self.visit(node.slice)
         if isinstance(item, Static) and isinstance(item.value, dict):
             return host.entry(self.e, item.value, key)
         return sequences.subscript(self.e, item, key)
-
-    def key(self, node: ast.expr) -> Item:
-        """In an index, a list means an array."""
-        if isinstance(node, ast.Tuple) and any(isinstance(x, ast.List) for x in node.elts):
-            return tuple(map(self.key, node.elts))
-        item = self.visit(node)
-        return small.values(self.e, item) if isinstance(node, ast.List) else item
 
     def _listcomp(self, node: ast.ListComp | ast.GeneratorExp) -> Item:
         """Unrolled. A generator's length need not be known, if it has one plain `for`."""
@@ -173,7 +167,7 @@ class Expressions(ABC):
         if is_plain and not isinstance(source.count, Const):
             return Series(source.count, element)
         with self.scope.private(names):
-            return e.bounded(tuple(elements(0, source)))
+            return e.bounded(List(elements(0, source)))
 
     _generatorexp = _listcomp
 

@@ -70,6 +70,14 @@ class NamedFields(tuple[Any, ...]):
     cls: Any
 
 
+class List(tuple[Any, ...]):
+    """A list. It acts as a tuple, except that as an index it means an array."""
+
+
+class ListOrTuple(tuple[Any, ...]):
+    """A list on one path and a tuple on another."""
+
+
 class Complex(NamedTuple):
     """A complex number, as two numbers."""
 
@@ -211,7 +219,9 @@ def is_tuple(item: object) -> bool:
 
 def rebuild(cls: Any, elements: Any) -> tuple[Any, ...]:
     """A tuple that stands for one of class `cls`."""
-    if cls is tuple or cls is Complex:
+    if cls is list:
+        return List(elements)
+    if cls in (tuple, List, ListOrTuple, Complex):
         return tuple.__new__(cls, elements)
     record = NamedFields(elements)
     record.cls = cls
@@ -220,6 +230,14 @@ def rebuild(cls: Any, elements: Any) -> tuple[Any, ...]:
 
 def class_of(item: tuple[Any, ...]) -> type:
     return item.cls if isinstance(item, NamedFields) else type(item)
+
+
+def plain_class(*classes: type) -> type:
+    """What sequences of these classes are as one, without the user's methods."""
+    lists = {issubclass(cls, List | list) for cls in classes}
+    if ListOrTuple in classes or len(lists) > 1:
+        return ListOrTuple
+    return List if True in lists else tuple
 
 
 def noun(item: Item) -> str:
@@ -235,6 +253,8 @@ def noun(item: Item) -> str:
             return "a complex number"
         case NamedFields():
             return f"a {item.cls.__name__}"
+        case List():
+            return f"a list of {len(item)}"
         case tuple():
             return f"a tuple of {len(item)}"
         case ArrayView():

@@ -34,6 +34,7 @@ from refluent.compiler.frontend.items import (
     Window,
     class_of,
     noun,
+    plain_class,
     rebuild,
 )
 from refluent.compiler.frontend.numbers import (
@@ -140,7 +141,7 @@ def join(a: Kind, b: Kind) -> Kind:
         return promote(a, b)
     a, b = _as_complex(a, like=b), _as_complex(b, like=a)
     if isinstance(a, TupleType) and isinstance(b, TupleType) and _are_alike(a, b):
-        cls = a.cls if a.cls is b.cls else tuple
+        cls = a.cls if a.cls is b.cls else plain_class(a.cls, b.cls)
         return TupleType(cls, tuple(map(join, a.elements, b.elements)))
     return Conflict(f"is {_noun(a)} on one path and {_noun(b)} on another")
 

@@ -147,7 +147,7 @@ def has_own_operators(cls: type) -> bool:
 def sequence_class(cls: type) -> type:
     """The class that a tuple or a list keeps inside a kernel: its own, if it has more to offer."""
     is_plain = str(cls.__module__).partition(".")[0] in _LIBRARIES and not hasattr(cls, "_fields")
-    return tuple if is_plain else cls
+    return (list if issubclass(cls, list) else tuple) if is_plain else cls
 
 
 def contents(sequence: Any) -> tuple[Any, ...]:

@@ -13,13 +13,17 @@ from refluent.compiler.frontend.items import (
     ArrayView,
     Conflict,
     Item,
+    List,
+    ListOrTuple,
     NamedFields,
     Range,
     Series,
     Slice,
     Small,
+    class_of,
     is_tuple,
     noun,
+    plain_class,
 )
 from refluent.compiler.frontend.joins import pick
 from refluent.compiler.frontend.numbers import constant, constant_integer
@@ -91,10 +95,28 @@ def elements(e: Emitter, item: Item, expected: int | None = None) -> tuple[Item,
     return tuple([source.at(Const(I64, k)) for k in range(count)])
 
 
+def array_key(e: Emitter, key: Item) -> Item:
+    """In an array's index, a list means an array."""
+
+    def part(item: Item) -> Item:
+        if isinstance(item, ListOrTuple):
+            raise e.error(
+                "This index is a list on one path and a tuple on another.",
+                "A list selects rows, and a tuple one element: use the same on every path.",
+            )
+        is_list = isinstance(item, tuple) and plain_class(class_of(item)) is List
+        return small.values(e, item) if is_list else item
+
+    key = part(key)
+    return tuple(map(part, key)) if isinstance(key, tuple) and is_tuple(key) else key
+
+
 def subscript(e: Emitter, item: Item, key: Item) -> Item:
     """`item[key]`."""
-    if small.is_array(item) and (found := small.gather(e, key, partial(subscript, e, item))):
-        return found
+    if small.is_array(item):
+        key = array_key(e, key)
+        if found := small.gather(e, key, partial(subscript, e, item)):
+            return found
     if isinstance(item, Small):
         return small.subscript(e, item, key)
     if isinstance(item, ArrayView):
@@ -103,6 +125,7 @@ def subscript(e: Emitter, item: Item, key: Item) -> Item:
         return item
     if (result := methods.special(e, item, "__getitem__", key)) is not None:
         return result
+    cls = plain_class(class_of(item)) if isinstance(item, tuple) else tuple
     item = tuple(item) if isinstance(item, NamedFields) else item
     if not is_tuple(item) and not isinstance(item, Range):
         raise e.error(
@@ -116,7 +139,7 @@ def subscript(e: Emitter, item: Item, key: Item) -> Item:
         ]
         if bounds[2] == 0:
             raise e.error("The step of a slice is zero.", "Give another step.")
-        return elements(e, item)[slice(*bounds)]
+        return cls(elements(e, item)[slice(*bounds)])
     source, index = series(e, item), views.integer(e, key, "An index")
     if isinstance(item, tuple) and isinstance(index, Const):
         if not -len(item) <= index.value < len(item):

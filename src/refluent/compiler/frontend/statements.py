@@ -10,7 +10,7 @@ from refluent.compiler.dtypes import I64
 from refluent.compiler.frontend import methods, sequences, small, syntax, views
 from refluent.compiler.frontend.emitter import Emitter, verbatim
 from refluent.compiler.frontend.expressions import Expressions
-from refluent.compiler.frontend.items import NONE, UNSET, ArrayView, Item, Small, Static, noun
+from refluent.compiler.frontend.items import NONE, UNSET, ArrayView, Item, List, Small, Static, noun
 from refluent.compiler.frontend.joins import select
 from refluent.compiler.frontend.scope import (
     BROKE,
@@ -138,7 +138,7 @@ class Statements(Expressions):
         end = len(elements) - (len(targets) - star - 1)
         if end < star:
             raise self.e.error("There are too few values to unpack.", "Give fewer variables.")
-        return (*elements[:star], elements[star:end], *elements[end:])
+        return (*elements[:star], List(elements[star:end]), *elements[end:])
 
     def _place(self, target: ast.expr) -> ArrayView | tuple[Item, Item] | None:
         """Where an assignment writes: part of an array, or a user's object and a key."""
@@ -159,7 +159,8 @@ class Statements(Expressions):
                 f"Only the elements of an array can be assigned to, and this is {noun(array)}.",
                 "For a list or a tuple that changes, use np.array(it).",
             )
-        parts = key if isinstance(key := self.key(target.slice), tuple) else (key,)
+        key = sequences.array_key(self.e, self.visit(target.slice))
+        parts = key if isinstance(key, tuple) else (key,)
         if any(map(small.is_array, parts)):
             raise self.e.error(
                 "An array cannot choose the elements to assign to.",

@@ -16,6 +16,8 @@ from refluent.compiler.frontend.items import (
     ArrayView,
     Complex,
     Item,
+    List,
+    ListOrTuple,
     NamedFields,
     NarrowKind,
     Number,
@@ -54,8 +56,11 @@ def _stands_for(e: Emitter, item: Item) -> list[type]:
         plain = bool if kind is BOOL else float if is_real(kind) else int
         exact = [np.dtype(dtype.value).type] if isinstance(dtype, DType) else []
         return [type(getattr(x, "obj", plain())), *exact]
+    if isinstance(item, ListOrTuple):
+        raise e.error("This is a list on one path and a tuple on another.", "Use the same on both.")
     for ours, theirs in (
         (Complex, complex),
+        (List, list),
         (tuple, tuple),
         (ArrayView, np.ndarray),
         (Small, np.ndarray),

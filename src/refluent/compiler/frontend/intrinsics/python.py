@@ -19,6 +19,7 @@ from refluent.compiler.frontend.items import (
     Complex,
     Invocation,
     Item,
+    List,
     Narrow,
     Range,
     Series,
@@ -92,6 +93,11 @@ def conjugate(e: Emitter, z: Item) -> Item:
 @intrinsic("builtins.tuple")
 def to_tuple(e: Emitter, iterable: Item = ()) -> Item:
     return e.bounded(sequences.elements(e, iterable))
+
+
+@intrinsic("builtins.list")
+def to_list(e: Emitter, iterable: Item = ()) -> Item:
+    return e.bounded(List(sequences.elements(e, iterable)))
 
 
 @intrinsic("numba.to_fixed_tuple")
@@ -210,6 +216,8 @@ def _joined(e: Emitter, items: tuple[Item, ...], separator: str) -> Iterator[str
             yield separator
         if isinstance(item, Text):
             yield from _joined(e, item, "")
+        elif isinstance(item, List):
+            yield from ("[", *_joined(e, item, ", "), "]")
         elif isinstance(item, tuple):
             yield from ("(", *_joined(e, item, ", "), ",)" if len(item) == 1 else ")")
         elif isinstance(item, Small):
