@@ -1,6 +1,8 @@
 """The rest of what Numba's programs call."""
 
 import math
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -88,6 +90,27 @@ def test_bit_casts(device):
     x = torch.tensor([1.5, -3.25, 1e-40], device=device)
     run = in_a_kernel(lambda x: L.int_as_float(L.float_as_int(x) ^ 0x80000001), ())
     assert torch.equal(run(x), (x.view(torch.int32) ^ -(2**31) + 1).view(torch.float32))
+
+
+@pytest.mark.parametrize("attempt", range(4))
+def test_threads_find_a_kernels_device_arrays_at_the_same_time(attempt):
+    a, b, c = (simt.to_device(np.full(2, value)) for value in (1.0, 10.0, 100.0))
+
+    @simt.jit
+    def mix(y):
+        y[0] = a[0] + 2 * b[0] + 3 * c[0]
+
+    def mixed(_):
+        mix[1, 1](y := np.zeros(1))
+        return y[0]
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(6) as pool:
+            assert list(pool.map(mixed, range(6))) == [321] * 6
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def test_a_kernel_reads_and_writes_device_arrays_by_name():

@@ -17,7 +17,7 @@ from refluent.runtime.script import Attempt
 from refluent.simt import explicit, foreign, inspection, operators, signature, tracing
 from refluent.simt.geometry import Request
 from refluent.simt.launching import launch
-from refluent.simt.planner import Planner, SourcePlanner
+from refluent.simt.planner import CAPTURED, Planner, SourcePlanner
 
 # Numba's options that change nothing here: calls are always inlined, and code is always cached.
 _WITHOUT_EFFECT = frozenset(
@@ -116,9 +116,10 @@ class Launch:
             for attempt in self.recent:
                 if attempt(arguments):
                     return None
-        kernel, leaves = self.kernel, self.kernel.leaves(arguments, named)
         if not _torch_private.tracing():
-            return self._capturing(arguments, named, leaves)
+            return self._capturing(arguments, named)
+        kernel = self.kernel
+        leaves = kernel.leaves(arguments, named, kernel.planner.captured)
         if _torch_private.jit_tracing():
             raise operators.not_for_jit_trace(kernel.planner)
         if self.run is not launch or _torch_private.transforming():
@@ -133,19 +134,24 @@ class Launch:
             torch.compiler.disable(self._outside_the_graph)(leaves, obstacle)
 
     @_torch_private.never_compiled
-    def _capturing(
-        self, arguments: tuple[Any, ...], named: dict[str, Any], leaves: list[Any]
-    ) -> None:
+    def _capturing(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
         """Passes the device arrays that the kernel reads by name as further arguments."""
-        found: tuple[Any, ...] = ()
+        planner = self.kernel.planner
+        passed, found = planner.captured, list[Any]()
         while True:
+            token = CAPTURED.set(passed)
             try:
-                return self._eagerly(leaves)
+                self._eagerly(self.kernel.leaves(arguments, named, passed))
             except ArrayCaptured as missing:
-                if any(x is missing.array for x in found):  # Another thread has replaced them.
+                if any(x is missing.array for x in found):
                     raise
-                found = self.kernel.planner.captured = (*found, missing.array)
-                leaves = self.kernel.leaves(arguments, named)
+                found.append(missing.array)
+                passed = tuple(found)
+            else:
+                planner.captured = passed
+                return
+            finally:
+                CAPTURED.reset(token)
 
     def _outside_the_graph(self, leaves: list[Any], obstacle: str) -> None:
         """`torch.compile` breaks its graph here. Any other tracer would leave the launch out."""
@@ -203,9 +209,12 @@ class Kernel(DeviceFunction, Launchable):
 
         >>> print(kernel.compile(Duplicated(x, x), Duplicated(y, y), mode="vjp").source)
         """
-        return inspection.compile_kernel(self.planner, self.leaves(arguments, {}), target, mode)
+        leaves = self.leaves(arguments, {}, self.planner.captured)
+        return inspection.compile_kernel(self.planner, leaves, target, mode)
 
-    def leaves(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> list[Any]:
+    def leaves(
+        self, arguments: tuple[Any, ...], named: dict[str, Any], captured: tuple[Any, ...]
+    ) -> list[Any]:
         """The arguments in the parameters' order, with defaults filled in and tuples flattened."""
         code = self.py_func.__code__
         if named or len(arguments) != code.co_argcount or code.co_kwonlyargcount:
@@ -219,7 +228,7 @@ class Kernel(DeviceFunction, Launchable):
                 raise LaunchError(reason, self.position, remedy) from None
             bound.apply_defaults()
             arguments = (*bound.args, *bound.kwargs.values())
-        arguments += self.planner.captured
+        arguments += captured
         if _PLAIN.issuperset(map(type, arguments)) and not any(map(_is_complex, arguments)):
             return list(arguments)
         return signature.leaves(arguments)

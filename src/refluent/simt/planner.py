@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
+from contextvars import ContextVar
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -22,6 +23,8 @@ from refluent.simt.variants import Translation
 
 _MOST_PLANS = 4096
 _MOST_TRANSLATIONS = 256  # Each holds the functions that were passed as arguments.
+# The captured arrays that this thread's launch passes. Another thread may be finding them too.
+CAPTURED: ContextVar[tuple[Any, ...]] = ContextVar("captured")
 
 
 class AxesNeeded(Exception):
@@ -140,7 +143,8 @@ class SourcePlanner(Planner):
         types = tuple(signature.without_layout(kind, kinds) for kind in kinds)
         history = self._histories.setdefault(types, Revisions(self.name, self.position))
         parameters, bindings = signature.Parameters.declare(kinds, names), NotedBindings(history)
-        captured = bindings.watch(self, "captured", lambda: self.captured) if self.captured else ()
+        if captured := CAPTURED.get(self.captured):
+            bindings.watch(self, "captured", lambda: CAPTURED.get(self.captured))
         try:
             body = frontend.translate(
                 self.source,
