@@ -79,6 +79,22 @@ def test_they_are_never_larger_than_the_launchs_own_tensors(device):
     assert 0 < residual_bytes(y) <= x.nbytes + y.nbytes
 
 
+@pytest.mark.parametrize("rounds", [1, 64])
+def test_the_cpu_leaves_them_only_where_they_spare_enough_work(rounds):
+    @simt.jit
+    def stir(x, y):
+        i, state = simt.grid(1), 0.3
+        for t in range(len(x)):
+            state *= x[t, i]
+            for _ in range(rounds):
+                state = state * 0.5 + x[t, i]
+        y[i] = state
+
+    x = doubles(256, 512).requires_grad_()
+    y = writing(stir.forall(512), (512,))(x)
+    assert bool(residual_bytes(y)) == (rounds > 1)
+
+
 def test_a_launch_that_is_checked_for_races_updates_its_output_once(device):
     @simt.jit
     def sweep(x, table):

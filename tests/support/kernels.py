@@ -105,7 +105,7 @@ FEW_CHECKPOINTS = {
 def leaving_residuals():
     """Even small launches then leave them, however large they are."""
     with (
-        mock.patch.object(taping, "is_slow_to_repeat", lambda *_: True),
+        mock.patch.object(taping, "work_to_repeat", lambda *_: 2**60),
         mock.patch.object(taping, "MOST_RESIDUALS", 2**20),
     ):
         yield

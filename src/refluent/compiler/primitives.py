@@ -334,3 +334,12 @@ _libm("nextafter", np.nextafter, _one, None)
 _define(
     "sigmoid", 1, FLOATS, lambda x: 1 / (1 + np.exp(-x)), "rf_sigmoid", lambda y, x: y * (1 - y)
 )
+
+
+_ONE_INSTRUCTION = frozenset({"fma", "fmin", "fmax", "copysign", "floor", "ceil", "trunc", "rint"})
+
+
+def cost_of(name: str) -> int:
+    """Roughly how many instructions an operation takes: many, if it is the C library's."""
+    is_call = name in PRIMITIVES and PRIMITIVES[name].spelling == name
+    return 16 if is_call and name not in _ONE_INSTRUCTION else 1

@@ -72,7 +72,7 @@ class LaunchPlan:
         # Filled in by launches, for each kernel or derivative.
         self.executables: dict[Any, Any] = {}
         self.provisions: dict[Any, Any] = {}
-        self.is_slow_to_repeat: dict[Family, bool] = {}
+        self.work_to_repeat: dict[Family, int] = {}
         self.records: dict[Any, Any] = {}
         self.in_place: dict[Any, Any] = {}
         self.windows: dict[int, Any] | None = None  # By each large leaf's place.

@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from refluent import runtime
-from refluent.compiler.analysis.flow import contains
+from refluent.compiler.analysis.flow import contains, nested
 from refluent.compiler.analysis.intervals import Interval
 from refluent.compiler.derivatives import Derived, Family
 from refluent.compiler.derivatives.checkpoints import FEWEST_SLOTS, MOST_LOCAL_BYTES, Checkpointing
@@ -18,6 +18,7 @@ from refluent.compiler.derivatives.residuals import Residuals
 from refluent.compiler.derivatives.tape import TapeLayout, bound_lengths, width_of
 from refluent.compiler.ir import Value
 from refluent.compiler.operations import BLOCK_COLLECTIVES
+from refluent.compiler.primitives import cost_of
 from refluent.compiler.sizes import ceil_div
 from refluent.simt.call import BoundLaunch
 from refluent.simt.executable import (
@@ -38,6 +39,9 @@ USUAL_SLOTS = 6, 64  # For a loop whose length depends on data.
 # A launch leaves residuals if its threads run this many iterations in all, and the residuals are at
 # most this many times as large as its tensors. They are held until the backward pass.
 FEWEST_ITERATIONS, MOST_RESIDUALS = {"cuda": 2**20, "cpu": 2**16}, 1
+# They must also spare this many operations for each of their bytes. On the CPU a gradient's own
+# tapes stay in a cache, and residuals do not.
+FEWEST_SPARED = {"cuda": 0, "cpu": 5}
 # Up to this many bytes for each thread, a bound on the tapes is used without counting.
 _MOST_BYTES_UNCOUNTED = 2**16
 _MOST_REMEMBERED = 1024
@@ -90,18 +94,21 @@ class Taping:
     def residual_launch(self) -> Callable[[Tensors], Tensors] | None:
         """What runs the kernel and gives its residuals, if they are worth their memory."""
         plan, family = self.call.plan, self.family
-        if family not in plan.is_slow_to_repeat:
+        if family not in plan.work_to_repeat:
             runs = plan.backend is not None and not plan.translation.debug
-            plan.is_slow_to_repeat[family] = runs and is_slow_to_repeat(self.call, family)
-        resumed = plan.is_slow_to_repeat[family] and family.resumed(self.long(family.gradient()))
+            plan.work_to_repeat[family] = work_to_repeat(self.call, family) if runs else 0
+        work = plan.work_to_repeat[family]
+        resumed = work and family.resumed(self.long(family.gradient()))
         if not (resumed and resumed.residuals):
             return None
         if (lengths := self.lengths(layout := resumed.residuals.layout)) is None:
             return None
         threads = plan.geometry.blocks * math.prod(plan.geometry.corner)
         room = min(MOST_RESIDUALS * _bytes_given(self.call), MOST_TAPE_ELEMENTS)
-        fits = threads * bytes_per_thread(layout, lengths) <= room
-        return partial(self._leave, resumed.residuals, lengths) if fits else None
+        size = bytes_per_thread(layout, lengths)
+        if threads * size > room or work < size * FEWEST_SPARED[plan.device.type]:
+            return None
+        return partial(self._leave, resumed.residuals, lengths)
 
     def _leave(self, residuals: Residuals, lengths: Scalars, tensors: Tensors) -> Tensors:
         plan, scalars = self.call.plan, self.call.scalars | lengths
@@ -169,10 +176,14 @@ def _long_loops(call: BoundLaunch, family: Family, plain: Derived) -> _LongLoops
     return found
 
 
-def is_slow_to_repeat(call: BoundLaunch, family: Family) -> bool:
-    """Whether running the launch again would take longer than saving its residuals."""
+def work_to_repeat(call: BoundLaunch, family: Family) -> int:
+    """The most operations that a thread runs, or 0 if the launch is too short for residuals."""
     geometry, bounds = call.plan.geometry, _launch_bounds(call, family)
-    loops = (op for op in family.kernel.body.walk() if op.name == "loop")
-    trips = max((bounds[op.attr.overall][1] for op in loops), default=0)
+    runs = [
+        (op, bounds[around[-1].attr.overall][1] if around else 1)
+        for op, around in nested(family.kernel.body)
+    ]
+    trips = max((count for _, count in runs), default=0)
     iterations = trips * geometry.blocks * geometry.threads
-    return trips > SHORT_LOOP and iterations >= FEWEST_ITERATIONS[call.plan.device.type]
+    is_long = trips > SHORT_LOOP and iterations >= FEWEST_ITERATIONS[call.plan.device.type]
+    return sum(count * cost_of(op.name) for op, count in runs) if is_long else 0
