@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from support.kernels import check_derivatives, doubles, writing
+from support.kernels import FEW_CHECKPOINTS, check_derivatives, doubles, writing
 
 from refluent import backends, simt
 from refluent.compiler import pipeline
@@ -14,7 +14,7 @@ from refluent.compiler.analysis.flow import nested
 from refluent.compiler.capabilities import GPU
 from refluent.compiler.derivatives import overwriting
 from refluent.compiler.pipeline import arrange_accesses
-from refluent.simt import differentiation, privatisation
+from refluent.simt import differentiation, privatisation, taping
 from refluent.simt.executable import Executable
 
 
@@ -66,6 +66,49 @@ def test_causal_attention_tapes_no_vector_and_sums_as_a_matrix_product(device, g
     check_derivatives(attention(9), attended, *inputs, device=device, smooth=False)
     assert sum(x.name == "<tape>" for x in gradients[0].arrays()) <= 3
     assert "factors" in [x.name for x in arrange_accesses(gradients[0], GPU).arrays()]
+
+
+@pytest.mark.parametrize("spans", [False, True])
+@pytest.mark.parametrize("width", [9, 70])
+def test_a_long_sum_is_taped_beside_the_state_that_it_feeds(
+    width, spans, device, gradients, monkeypatch
+):
+    for name, value in FEW_CHECKPOINTS.items() if spans else ():
+        monkeypatch.setattr(taping, name, value)
+
+    @simt.jit
+    def gate(q, k, y):
+        i, state = simt.grid(1), 0.5
+        for head in range(k.shape[0]):
+            for j in range(min(20, k.shape[1])):
+                if j != i:
+                    score = 0.0
+                    for d in range(width):
+                        score += q[i, d] * k[head, j, d]
+                    state = math.sin(state * score + 1)
+        y[i] = state
+
+    def gated(q, k):
+        state = q.new_full((3,), 0.5)
+        for scores in k @ q.T:
+            for j, score in enumerate(scores):
+                state = torch.where(
+                    torch.arange(3).to(q.device) != j, (state * score + 1).sin(), state
+                )
+        return state
+
+    run = writing(gate[1, 3], (3,))
+    inputs = doubles(3, width) / 4, doubles(2, 5, width)
+    check_derivatives(run, gated, *inputs, device=device, smooth=False)
+    if width == 9:
+        # The block that adds to the gradient of `k` does not sum its products with `q` again.
+        (sweep,) = (
+            block
+            for op in gradients[0].body.walk()
+            for block in op.blocks
+            if any(x.name == "atomic" and x.array.name == "d_k" for x in block.ops)
+        )
+        assert sum(op.name == "fma" for op in sweep.walk()) < width
 
 
 def test_second_derivatives_of_projected_accumulators(device):

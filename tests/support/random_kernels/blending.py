@@ -39,9 +39,10 @@ class Blending:
         update = under(each, update)
         if self.chance(0.4):
             update = under(f"if {self.pick('score < 0.4', self.condition(inner))}:", update)
+        scoring = "for lane in range(3 + i % 3):" if self.width == 5 else each
         body = [
             "score = 0.0",
-            *under(each, [f"score += {mine}[lane] * rows[{step}, lane]"]),
+            *under(scoring, [f"score += {mine}[lane] * rows[{step}, lane]"]),
             "old, new = 0.5 + 0.3 * math.sin(score), 0.3 * math.sin(score + 1)",
         ]
         options = [

@@ -14,6 +14,7 @@ from functools import partial
 from typing import NamedTuple
 
 from refluent.compiler.builder import Builder
+from refluent.compiler.derivatives.long_sums import Memo
 from refluent.compiler.derivatives.tape import tape
 from refluent.compiler.dtypes import I32, I64
 from refluent.compiler.ir import FOREVER, TRUE, Array, Block, Const, Op, Value
@@ -27,11 +28,12 @@ MOST_LOCAL_BYTES = 1024  # What a GPU sets aside for each thread anyway.
 _MOST_SPANS = 2**31 - 2
 
 Cotangents = dict[Value, Value]
-# Writes an iteration, from its number and the carried values. It gives `(go_on, *carried)`.
+# Writes an iteration, from its number, the carried values and perhaps a `memo` to fill.
+# It gives `(go_on, *carried)`.
 Step = Callable[..., Values]
-# Writes an iteration's reverse, from its number, the carried values and their cotangents after it.
-# It gives their cotangents before it, and those of the values from outside the loop.
-StepBack = Callable[[Value, Values, Values], tuple[Values, Cotangents]]
+# Writes an iteration's reverse, from its number, the carried values, its memo, and their cotangents
+# after it. It gives their cotangents before it, and those of the values from outside the loop.
+StepBack = Callable[[Value, Values, Memo, Values], tuple[Values, Cotangents]]
 
 
 class Checkpointing(NamedTuple):
@@ -43,15 +45,26 @@ class Checkpointing(NamedTuple):
 
 
 class LoopTape:
-    """The states of one run of `loop`. `shares` are the `Tile.leftovers` of its tiles."""
+    """The states of one run of `loop`. `shares` are the `Tile.leftovers` of its tiles.
+
+    Its long `sums` are kept by whichever run comes just before their sweep: that of a span, or if
+    the loop `is_inner`, its own. That pays only in a thread's own memory, which is cached.
+    """
 
     def __init__(
-        self, loop: Op, checkpointing: Checkpointing | None, shares: Mapping[Array, int]
+        self,
+        loop: Op,
+        checkpointing: Checkpointing | None,
+        shares: Mapping[Array, int],
+        sums: Values,
+        is_inner: bool,
     ) -> None:
         self.span, spans, self.has_few_slots = checkpointing or Checkpointing(1)
         self.stops_early = loop.blocks[0].results[0] != TRUE
         self.slots: Value = Const(I64, spans) if spans else loop.attr.run
         self.carried = [tape(value.type, self.slots) for value in loop.results]
+        self.sums, keeps_all = sums, is_inner and self.span == 1 and spans
+        self.kept_sums = {x: tape(x.type, self.slots) for x in sums if keeps_all}
         self.snapshots = {x: tape(x.dtype.computed, self.slots, n) for x, n in shares.items() if n}
         self.places = tape(I32, self.slots)  # The span that starts with each slot's state.
         self.used, self.due = variable(I64), variable(I64)  # Slots, and the next span to keep.
@@ -62,7 +75,7 @@ class LoopTape:
         last = b.term(self.slots) // 2 if count == FOREVER else spans.cast(I64) - 1
 
         def counted(iteration: Value, _: Value, *carried: Value) -> Values:
-            go_on, *after = step(iteration, *carried)
+            go_on, *after = step(iteration, *carried, memo=Memo(self.kept_sums, iteration, False))
             return go_on, b.apply("add", iteration, 1), *after
 
         def one_span(number: Value, trips: Value, *carried: Value) -> Values:
@@ -93,18 +106,22 @@ class LoopTape:
             slot = self._reach(b, number, trips, tiles, step) if self.has_few_slots else number
             carried = self._restore(b, slot, tiles)
             if self.span == 1:
-                return back(number, carried, flowing)
+                return back(number, carried, Memo(self.kept_sums, slot, True), flowing)
             start = b.term(number) * self.span
             length = (-start + trips).apply("min", self.span).value
             own = [tape(value.type, Const(I64, self.span)) for value in carried]
+            sums = {x: tape(x.type, Const(I64, self.span)) for x in self.sums}
 
             def again(place: Value, *carried: Value) -> Values:
                 for array, value in zip(own, carried, strict=True):
                     b.store(array, (place,), value)
-                return TRUE, *step((start + place).value, *carried)[1:]
+                return TRUE, *step((start + place).value, *carried, memo=Memo(sums, place, False))[
+                    1:
+                ]
 
             def one_back(place: Value, flowing: Values) -> tuple[Values, Cotangents]:
-                return back((start + place).value, [b.load(x, (place,)) for x in own], flowing)
+                entering = [b.load(x, (place,)) for x in own]
+                return back((start + place).value, entering, Memo(sums, place, True), flowing)
 
             b.loop(length, carried, again)
             return _count_down(b, length, one_back, flowing, {})

@@ -9,14 +9,16 @@ all of this that is not needed.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from refluent.compiler.analysis.flow import nested, uses
+from refluent.compiler.analysis.flow import nested, producer, uses
 from refluent.compiler.analysis.memory import load_timing, storage, written, written_arrays
 from refluent.compiler.derivatives.checkpoints import MOST_LOCAL_BYTES, Checkpointing, LoopTape
 from refluent.compiler.derivatives.journal import Keeping
+from refluent.compiler.derivatives.long_sums import Memo, long_sums
 from refluent.compiler.derivatives.tape import ONCE, mark, tape
 from refluent.compiler.derivatives.tiles import find_tiles
 from refluent.compiler.dtypes import I64
@@ -82,14 +84,17 @@ class Memory:
     def tiles_of(self, loop: Op) -> list[Array]:
         return [array for array, tile in self.tiles.items() if tile.home is loop]
 
-    def new_tape(self, loop: Op) -> LoopTape:
+    def new_tape(self, loop: Op, is_inner: bool) -> LoopTape:
         shares = {array: self.tiles[array].leftovers for array in self.tiles_of(loop)}
-        return LoopTape(loop, self.checkpointing.get(loop.attr.run) or self._if_local(loop), shares)
+        sums = long_sums(loop)
+        checkpointing = self.checkpointing.get(loop.attr.run) or self._if_local(loop, sums)
+        return LoopTape(loop, checkpointing, shares, sums, is_inner)
 
-    def _if_local(self, loop: Op) -> Checkpointing | None:
-        """A loop of constant count keeps its states in the thread's memory, if that has room."""
-        count = loop.operands[0].value if isinstance(loop.operands[0], Const) else 0
-        size = count * sum(x.type.itemsize for x in loop.results)
+    def _if_local(self, loop: Op, sums: Values) -> Checkpointing | None:
+        """A loop with a constant limit keeps its states in the thread's memory, if they fit."""
+        limits = producer(loop.operands[0], "min") or loop.operands[:1]
+        count = min((x.value for x in limits if isinstance(x, Const)), default=0)
+        size = count * sum(x.type.itemsize for x in (*loop.results, *sums))
         if (
             0 < 2 * size <= MOST_LOCAL_BYTES
             and sum(self._local.values()) + size <= MOST_LOCAL_BYTES
@@ -111,7 +116,7 @@ class FirstRun(Keeping):
         arrays = (memory.source(op) for op, _ in ops if op.name in WRITES)
         self.ordered = frozenset(x for x in arrays if x.space is not Space.LOCAL)
         self.outcomes = {
-            op: (memory.new_tape(op), [tape(x.type, ONCE) for x in op.operands])
+            op: (memory.new_tape(op, is_inner=False), [tape(x.type, ONCE) for x in op.operands])
             for op, around in ops
             if op.name == "loop" and not around
         }
@@ -119,7 +124,9 @@ class FirstRun(Keeping):
     def rewrite(self, op: Op) -> Values:
         if op in self.outcomes:
             (count, *initial), (states, kept) = self.all_new(op.operands), self.outcomes[op]
-            results = states.record(self, count, initial, partial(self.inline, op.blocks[0]))
+            results = states.record(
+                self, count, initial, lambda *x, memo: self.inline(op.blocks[0], *x)
+            )
             for array, value in zip(kept, results, strict=True):
                 self.store(array, (zero(I64),), value)
             return results[1:]
@@ -140,20 +147,38 @@ class Recomputation(Rewriter):
         self.originals: dict[Array, Array] = {}  # Of all such copies.
         self.filling: set[Array] = set()
         self.taped: dict[Op, tuple[Value, LoopTape]] = {}  # Iterations run, and their states.
+        self.memos: dict[Value, Memo] = {}  # Of the iterations that are being written.
 
     def copy_tiles(self, loop: Op) -> None:
         for array in self.memory.tiles_of(loop):
             self.tiles[array] = replace(array)
             self.originals[self.tiles[array]] = array
 
-    def iterate(self, loop: Op, *arguments: Value) -> Values:
+    def iterate(self, loop: Op, *arguments: Value, memo: Memo | None = None) -> Values:
         own = set(self.memory.tiles_of(loop))
         self.filling |= own
-        results = self.inline(loop.blocks[0], *arguments)
+        with self.using(memo):
+            results = self.inline(loop.blocks[0], *arguments)
         self.filling -= own
         return results
 
+    @contextmanager
+    def using(self, memo: Memo | None) -> Iterator[None]:
+        before = self.memos
+        self.memos = before | dict.fromkeys(memo.tapes, memo) if memo else before
+        yield
+        self.memos = before
+
     def rewrite(self, op: Op) -> Values:
+        results = list(self.recompute(op))
+        for k, value in enumerate(op.results):
+            if (memo := self.memos.get(value)) and memo.is_filled:
+                results[k] = self.load(memo.tapes[value], (memo.place,))
+            elif memo:
+                self.store(memo.tapes[value], (memo.place,), results[k])
+        return results
+
+    def recompute(self, op: Op) -> Values:
         if op.name == "loop":
             return self.taping_loop(op)
         if op.name == "keep":
@@ -176,7 +201,7 @@ class Recomputation(Rewriter):
             states, kept = self.outcomes[op]
             trips, *results = (self.load(array, (zero(I64),)) for array in kept)
         else:
-            states = self.memory.new_tape(op)
+            states = self.memory.new_tape(op, is_inner=True)
             self.copy_tiles(op)
             trips, *results = states.record(self, count, initial, partial(self.iterate, op))
         # The clamp changes nothing, but shows later passes how small the number is.

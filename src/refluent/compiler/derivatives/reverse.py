@@ -15,6 +15,7 @@ from itertools import takewhile
 from refluent.compiler.analysis.uniformity import IN_WARP, variations
 from refluent.compiler.derivatives.activity import Activity
 from refluent.compiler.derivatives.checkpoints import Checkpointing, Cotangents
+from refluent.compiler.derivatives.long_sums import Memo
 from refluent.compiler.derivatives.projection import project
 from refluent.compiler.derivatives.replay import FirstRun, Memory, Recomputation
 from refluent.compiler.derivatives.residuals import Residuals, split
@@ -203,9 +204,13 @@ class _Sweep(Recomputation):
             k for k, x in enumerate(carried) if x in self.activity or op.results[k] in self.activity
         ]
 
-        def back(iteration: Value, entering: Values, flowing: Values) -> tuple[Values, Cotangents]:
-            self.iterate(op, iteration, *entering)
-            found = self.sweep(body, self.seeded([body.results[1 + k] for k in active], flowing))
+        def back(
+            iteration: Value, entering: Values, memo: Memo, flowing: Values
+        ) -> tuple[Values, Cotangents]:
+            with self.using(memo):
+                self.iterate(op, iteration, *entering)
+                leaving = self.seeded([body.results[1 + k] for k in active], flowing)
+                found = self.sweep(body, leaving)
             return [found.pop(carried[k], zero(carried[k].type)) for k in active], found
 
         self.copy_tiles(op)
