@@ -2,7 +2,7 @@
 
 import linecache
 import math
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from unittest import mock
 
 import numpy as np
@@ -20,7 +20,13 @@ from refluent.compiler.capabilities import GPU
 from refluent.compiler.derivatives import overwriting
 from refluent.compiler.dtypes import I64
 from refluent.compiler.errors import DerivativeError, RaceError
-from refluent.compiler.passes import software_pipeline, staging, stencil_sums, versioning
+from refluent.compiler.passes import (
+    outer_products,
+    software_pipeline,
+    staging,
+    stencil_sums,
+    versioning,
+)
 from refluent.simt import differentiation, executable, privatisation, taping
 
 _OF_VALUES = ("interpreter", "values")
@@ -68,7 +74,7 @@ def check(program, device, seed, only=None):
     in three, even short loops are cut into tiles. With four in five, even two blocks add to copies.
     With two in three, every loop keeps checkpoints, and has too few slots for them all. With half,
     launches leave residuals, and loops that write try plain products and meet a NaN on the way.
-    With a third, no stencil becomes a gather.
+    With a third, no stencil becomes a gather. With half, outer products use groups of four lanes.
     `only` names the one stage to run after the interpreter's.
     """
     as_gpu = seed % 2 and torch.device(device).type == "cpu"
@@ -88,6 +94,7 @@ def check(program, device, seed, only=None):
         mock.patch.multiple(staging, **_SMALL_TILES) if seed % 3 else nullcontext(),
         mock.patch.object(software_pipeline, "SMALLEST_BODY", 1 if seed % 5 < 2 else 48),
         mock.patch.multiple(taping, **FEW_CHECKPOINTS) if seed // 2 % 3 else nullcontext(),
+        mock.patch.object(outer_products, "LARGEST_GROUP", 4) if seed // 2 % 2 else nullcontext(),
         _without_gathers() if seed % 3 == 1 else nullcontext(),
         leaving_residuals() if seed // 6 % 2 else nullcontext(),
         _meeting_nans() if seed // 12 % 2 else nullcontext(),
@@ -148,6 +155,9 @@ def _check_with_some_data(program, device, stages):
             trial.run_as_python()
         except ZeroDivisionError:
             continue  # The data hit a pole.
+        except ValueError:
+            if not program.may_race:  # The mistake may have parted a root or a log from its guard.
+                raise
         except IndexError:
             # Shrinking can give an unchecked kernel a bad index, which would corrupt memory.
             if Conditioning.margin > _LEAST_MARGIN and "boundscheck=False" not in program.source:
@@ -293,6 +303,11 @@ class _Trial:
         self.kernel = _define(self.program.source.replace("boundscheck=False", ""))
         if not self.active:
             raise Inconclusive
+        with suppress(ZeroDivisionError, ValueError):
+            try:
+                self.run_as_python()
+            except IndexError as error:  # It has a bad index too, after the race.
+                raise Inconclusive from error
         with _stage("race"):
             try:
                 gradients, _ = self.gradients(self.inputs)

@@ -100,7 +100,7 @@ class Butterfly:
         # For each lane, which add each of its values belongs to.
         owners: list[list[Waiting | None]] = [[*adds] for _ in range(WARP)]
         if product := adds[0].product:
-            values = [product.total(self.b, values[0])]
+            values = [product.total(self.b, values[0], self.lanes.lane)]
             owners = [[adds[lane] if lane < len(adds) else None] for lane in range(WARP)]
         elif not self.tables.are_warps_whole:
             values = [self.lanes.reduce("add", value) for value in values]

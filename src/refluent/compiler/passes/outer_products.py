@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -31,6 +31,8 @@ from refluent.compiler.terms import Term
 SHORTEST_VECTOR = 8
 FEWEST_TRIPS = 8
 _MOST_BYTES_HELD = 256  # In a thread's registers, during one loop.
+# Of lanes that exchange factors. A smaller one loads fewer of them, and shuffles more sums.
+LARGEST_GROUP = 16
 _PARTIAL_SUMS = 4  # So that no add waits for the one before.
 
 
@@ -38,7 +40,8 @@ _PARTIAL_SUMS = 4  # So that no add waits for the one before.
 class OuterProduct:
     """The `sites` add `factor` times each element of `vector`, which does not change in `loop`.
 
-    Their number is a power of two, and the lanes work in groups of that many.
+    Their number is a power of two. Lanes work in groups, and each has its share of the columns of
+    its group's vectors.
     """
 
     sites: list[Op]
@@ -46,38 +49,52 @@ class OuterProduct:
     vector: list[Value]
     loop: Op
     exchange: Array
-    column: list[Term] = field(default_factory=list)  # The lane's, of its group's vectors.
+    columns: list[Term] = field(default_factory=list)
+
+    @property
+    def group(self) -> int:
+        return min(len(self.sites), LARGEST_GROUP)
 
     def transpose(self, b: Builder, vector: Values, lane: Term) -> None:
-        column = list(map(b.term, vector))
-        for distance in (1 << k for k in range(len(column).bit_length() - 1)):
-            is_upper = (lane & distance).ne(0)
-            for k in (k for k in range(len(column)) if not k & distance):
-                low, high = column[k], column[k + distance]
-                taken = b.shuffle("xor", is_upper.select(low, high).value, Const(I64, distance))
-                column[k], column[k + distance] = (
-                    is_upper.select(taken, low),
-                    is_upper.select(high, taken),
+        self.columns = found = list(map(b.term, vector))
+        for distance in (1 << k for k in range(self.group.bit_length() - 1)):
+            for k in (k for k in range(len(found)) if not k & distance):
+                found[k], found[k + distance] = _swapped(
+                    b, found[k], found[k + distance], lane, distance
                 )
-        self.column = column
 
-    def total(self, b: Builder, factor: Term) -> Term:
+    def total(self, b: Builder, factor: Term, lane: Term) -> Term:
         """The warp's sum for the site whose number is the lane's, modulo their count."""
-        thread, length = b.thread_in_block(), len(self.column)
+        thread, group = b.thread_in_block(), self.group
         b.emit("warp_barrier")
         b.emit("store", (thread.value, factor.value), attr=Hint.SCRATCH, array=self.exchange)
         b.emit("warp_barrier")
-        first = thread & -length
-        terms = [
-            x.apply("scale", b.load(self.exchange, [(first + k).value]))
-            for k, x in enumerate(self.column)
+        factors = [b.load(self.exchange, [((thread & -group) + k).value]) for k in range(group)]
+        terms = [x.apply("scale", factors[k % group]) for k, x in enumerate(self.columns)]
+        chains = max(1, _PARTIAL_SUMS * group // len(terms))
+        totals = [
+            _sum([_sum(terms[first + k : first + group : chains]) for k in range(chains)])
+            for first in range(0, len(terms), group)
         ]
-        parts = [terms[k::_PARTIAL_SUMS] for k in range(min(length, _PARTIAL_SUMS))]
-        total, *others = (sum(part[1:], part[0]) for part in parts)
-        total = sum(others, total)
-        for distance in (x for x in (16, 8, 4, 2, 1) if x >= length):
-            total += b.shuffle("xor", total.value, Const(I64, distance))
-        return total
+        for distance in (x for x in (16, 8, 4, 2, 1) if x >= group):
+            if distance >= len(terms):
+                totals = [x + b.shuffle("xor", x.value, Const(I64, distance)) for x in totals]
+            else:
+                half = len(totals) // 2
+                pairs = zip(totals[:half], totals[half:], strict=True)
+                totals = [_sum(_swapped(b, *pair, lane, distance)) for pair in pairs]
+        return totals[0]
+
+
+def _sum(terms: Sequence[Term]) -> Term:
+    return sum(terms[1:], terms[0])
+
+
+def _swapped(b: Builder, low: Term, high: Term, lane: Term, distance: int) -> tuple[Term, Term]:
+    """Of two lanes `distance` apart, the lower gets both `low`s and the upper both `high`s."""
+    is_upper = (lane & distance).ne(0)
+    taken = b.shuffle("xor", is_upper.select(low, high).value, Const(I64, distance))
+    return is_upper.select(taken, low), is_upper.select(high, taken)
 
 
 def outer_products(function: Function, sites: Collection[Op]) -> Iterator[OuterProduct]:
