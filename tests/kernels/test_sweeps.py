@@ -3,6 +3,7 @@
 import math
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -109,6 +110,52 @@ def test_a_long_sum_is_taped_beside_the_state_that_it_feeds(
             if any(x.name == "atomic" and x.array.name == "d_k" for x in block.ops)
         )
         assert sum(op.name == "fma" for op in sweep.walk()) < width
+
+
+@pytest.mark.parametrize("reads_leftovers", [False, True])
+def test_a_local_array_that_each_iteration_fills_is_filled_again(
+    reads_leftovers, device, gradients
+):
+    @simt.jit
+    def chunked(x, y):
+        i, total = simt.grid(1), 0.0
+        squares = simt.local.array(50, x.dtype)
+        for start in range(0, x.shape[1], 50):
+            count = min(50, x.shape[1] - start)
+            for j in range(count):
+                squares[j] = x[i, start + j] ** 2
+            for j in range(50 if reads_leftovers else count):
+                total += math.sin(squares[j])
+        y[i] = total
+
+    def whole(x):
+        read = torch.cat([x, x[:, 7:50]], 1) if reads_leftovers else x
+        return read.square().sin().sum(1)
+
+    check_derivatives(writing(chunked[1, 2], (2,)), whole, doubles(2, 57), device=device)
+    assert any(x.name == "<tape>" for x in gradients[0].arrays()) == reads_leftovers
+
+
+def test_a_projected_loop_fills_its_local_arrays_again(device):
+    @simt.jit
+    def blend(x, y):
+        i, total, row = simt.grid(1), np.arange(4) * x[0, 1], simt.local.array(50, x.dtype)
+        for t in range(x.shape[0]):
+            for j in range(3 - t % 3):
+                row[j] = x[t, j] * (i + 1)
+            new = 0.0
+            for j in range(3 - t % 3):
+                new += row[j] ** 2
+            total = total * x[t, 0] + new
+        y[i] = np.sum(np.sin(total * np.arange(1, 5)))
+
+    def blended(x):
+        total, scales = x.new_tensor([0, 1, 2, 3]) * x[0, 1], x.new_tensor([[1], [2]])
+        for t, row in enumerate(x):
+            total = total * row[0] + (row[: 3 - t % 3] * scales).square().sum(1, keepdim=True)
+        return (total * x.new_tensor([1, 2, 3, 4])).sin().sum(1)
+
+    check_derivatives(writing(blend[1, 2], (2,)), blended, doubles(5, 3), device=device)
 
 
 def test_second_derivatives_of_projected_accumulators(device):

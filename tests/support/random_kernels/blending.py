@@ -45,6 +45,9 @@ class Blending:
             *under(scoring, [f"score += {mine}[lane] * rows[{step}, lane]"]),
             "old, new = 0.5 + 0.3 * math.sin(score), 0.3 * math.sin(score + 1)",
         ]
+        if self.width in (4, 9):
+            start.append(f"{mine}_scores = simt.local.array(4, REAL)")
+            body += self.two_passes(f"{mine}_scores", mine, step)
         options = [
             (0.25, under(f"if ({step} * 3 + i) % 7 == 6:", [self.pick("break", "continue")])),
             (0.15, [f"{target} += 0.05 * {total}[1]"]),
@@ -55,3 +58,13 @@ class Blending:
         count = self.pick(9, "rows.shape[0]", "rows.shape[0]", "i % 10")
         finish = under(each, [f"{target} += 0.1 * math.sin({element} + lane)"])
         return [*start, *under(f"for {step} in range({count}):", body), *finish]
+
+    def two_passes(self, scores, mine, step):
+        """The second pass reads what the first has just stored, or older elements too."""
+        stored = f"4 - {step} * (i + 1) % 4"
+        fill = [f"{scores}[lane] = math.sin(score * {mine}[lane])"]
+        read = [f"new += 0.1 * {scores}[lane] * math.sin({scores}[lane] + rows[{step}, lane])"]
+        return [
+            *under(f"for lane in range({stored}):", fill),
+            *under(f"for lane in range({self.pick(stored, stored, 4, '3 + i % 2')}):", read),
+        ]

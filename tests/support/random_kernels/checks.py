@@ -303,7 +303,7 @@ class _Trial:
         self.kernel = _define(self.program.source.replace("boundscheck=False", ""))
         if not self.active:
             raise Inconclusive
-        with suppress(ZeroDivisionError, ValueError):
+        with suppress(ZeroDivisionError, ValueError, TypeError):  # What a race does to Python.
             try:
                 self.run_as_python()
             except IndexError as error:  # It has a bad index too, after the race.

@@ -9,7 +9,7 @@ all of this that is not needed.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -32,7 +32,7 @@ class Memory:
 
     - What the kernel never writes, or has not written yet, is loaded from the input.
     - What it never writes again is loaded from the first run's copy.
-    - A shared tile that a loop fills anew in each iteration is filled again.
+    - A tile that a loop fills anew in each iteration is filled again.
     - Anything else is kept on a tape, as are the results of shuffles.
 
     If the first run `is_launch`, it has no copies, and only its tapes outlast it.
@@ -82,7 +82,8 @@ class Memory:
         return op.array if op in self.early else self.copies.get(op.array, op.array)
 
     def tiles_of(self, loop: Op) -> list[Array]:
-        return [array for array, tile in self.tiles.items() if tile.home is loop]
+        counter = loop.blocks[0].params[0]  # A projection of the loop has the same one.
+        return [x for x, tile in self.tiles.items() if tile.home.blocks[0].params[0] is counter]
 
     def new_tape(self, loop: Op, is_inner: bool) -> LoopTape:
         shares = {array: self.tiles[array].leftovers for array in self.tiles_of(loop)}
@@ -154,6 +155,10 @@ class Recomputation(Rewriter):
             self.tiles[array] = replace(array)
             self.originals[self.tiles[array]] = array
 
+    def shared_copies(self, tiles: Iterable[Array]) -> frozenset[Array]:
+        """The copies that a barrier must order."""
+        return frozenset(self.tiles[x] for x in tiles if x.space is Space.SHARED)
+
     def iterate(self, loop: Op, *arguments: Value, memo: Memo | None = None) -> Values:
         own = set(self.memory.tiles_of(loop))
         self.filling |= own
@@ -191,7 +196,7 @@ class Recomputation(Rewriter):
             return [zero(result.type) for result in op.results]  # Only a `keep` uses these.
         if op.name in COLLECTIVES:
             name = "barrier" if op.name == "grid_barrier" else op.name  # Only tiles are written.
-            op = replace(op, name=name, attr=frozenset(self.tiles[x] for x in self.filling))
+            op = replace(op, name=name, attr=self.shared_copies(self.filling))
         return super().rewrite(op)
 
     def taping_loop(self, op: Op) -> Values:

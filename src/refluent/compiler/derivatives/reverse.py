@@ -37,7 +37,7 @@ class Reversed:
     shadows: dict[Array, Array]  # Cotangents going in, and coming out.
     copies: dict[Array, Array]  # Of written arrays, as they were before the launch.
     winners: dict[Array, Array]  # Of arrays with selecting atomics, as they were after it.
-    tiles: dict[Array, Array]  # The original of each copy of a shared tile.
+    tiles: dict[Array, Array]  # The original of each copy of a tile.
     residuals: Residuals | None
 
 
@@ -125,7 +125,7 @@ class _Sweep(Recomputation):
         if op.name in COLLECTIVES:
             name = "barrier" if op.name in BLOCK_COLLECTIVES else "warp_barrier"
             name = op.name if op.name == "grid_barrier" else name
-            self.emit(name, attr=self.shadows.exchanged | frozenset(self.tiles.values()))
+            self.emit(name, attr=self.shadows.exchanged | self.shared_copies(self.tiles))
         if op.name in WRITES and op.array in self.activity:
             self.add(cotangents, op.operands[-1], self.shadows.of_write(self, op))
         if given is None:
@@ -214,7 +214,7 @@ class _Sweep(Recomputation):
             return [found.pop(carried[k], zero(carried[k].type)) for k in active], found
 
         self.copy_tiles(op)
-        if own := frozenset(self.tiles[x] for x in self.memory.tiles_of(op)):
+        if own := self.shared_copies(self.memory.tiles_of(op)):
             self.emit("barrier", attr=own)
         last = [given[k] or zero(carried[k].type) for k in active]
         step = partial(self.iterate, op)

@@ -1,4 +1,4 @@
-"""Finds the shared arrays that a derivative can fill again, in place of taping every load.
+"""Finds the shared and local arrays that a derivative can fill again, and need not tape.
 
 A *tile* is used in one loop alone, its home, where each iteration first stores and then loads.
 """
@@ -10,9 +10,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from refluent.compiler.analysis.flow import contains, defined_in, nested, reachable
+from refluent.compiler.analysis.flow import contains, defined_in, nested, reachable, unchecked
 from refluent.compiler.analysis.memory import influences, written
-from refluent.compiler.ir import Array, Block, Function, Op, Space, Value
+from refluent.compiler.ir import TRUE, Array, Block, Function, Op, Space, Value
 from refluent.compiler.operations import BLOCK_COLLECTIVES, COLLECTIVES
 
 
@@ -29,7 +29,7 @@ class Tile(NamedTuple):
 def find_tiles(function: Function) -> Iterator[tuple[Array, Tile]]:
     accesses: dict[Array, list[tuple[Op, tuple[Op, ...]]]] = defaultdict(list)
     for op, loops in nested(function.body):
-        if op.array is not None and op.array.space is Space.SHARED and not op.array.is_dynamic:
+        if op.array is not None and op.array.space is not Space.GLOBAL and not op.array.is_dynamic:
             accesses[op.array].append((op, loops))
     for array, found in accesses.items():
         names = [op.name for op, _ in found]
@@ -39,9 +39,13 @@ def find_tiles(function: Function) -> Iterator[tuple[Array, Tile]]:
         around = _common(found[stores - 1][1], found[stores][1])
         if not around or any(loops[: len(around)] != around for _, loops in found):
             continue
-        if not contains(around[-1], BLOCK_COLLECTIVES):  # Else the block may not keep in step.
+        if array.space is Space.LOCAL:
+            filled = set(_filled(around[-1].blocks[0], array))
+            if all(_region(op, loops[len(around) :]) in filled for op, loops in found[stores:]):
+                yield array, Tile(around[-1], 0)
+        elif not contains(around[-1], BLOCK_COLLECTIVES):  # Else the block may not keep in step.
             continue
-        if _stores_alike(around[-1].blocks[0], array, _changing(function, around)):
+        elif _stores_alike(around[-1].blocks[0], array, _changing(function, around)):
             yield array, Tile(around[-1], 0)
         elif len(around) == 1 and (block := function.fixed_block()):
             elements = math.prod(size.value for size in array.shape)  # type: ignore[attr-defined]
@@ -50,6 +54,31 @@ def find_tiles(function: Function) -> Iterator[tuple[Array, Tile]]:
 
 def _common(first: tuple[Op, ...], second: tuple[Op, ...]) -> tuple[Op, ...]:
     return tuple(a for a, b in zip(first, second, strict=False) if a is b)
+
+
+class _Span(NamedTuple):
+    """The indices from 0 up to `stop`."""
+
+    stop: Value
+
+
+def _region(access: Op, loops: tuple[Op, ...]) -> tuple[Value | _Span, ...]:
+    """The elements that an access may reach, as these loops run."""
+    spans = {loop.blocks[0].params[0]: _Span(loop.operands[0]) for loop in loops}
+    return tuple(spans.get(unchecked(index), index) for index in access.indices)
+
+
+def _filled(
+    block: Block, array: Array, loops: tuple[Op, ...] = ()
+) -> Iterator[tuple[Value | _Span, ...]]:
+    """The regions that a block is sure to store whole."""
+    for op in block.ops:
+        if op.name == "loop" and op.blocks[0].results[0] == TRUE:
+            yield from _filled(op.blocks[0], array, (*loops, op))
+        elif op.name == "store" and op.array is array:
+            indices = [*map(unchecked, op.indices)]
+            if all(indices.count(loop.blocks[0].params[0]) == 1 for loop in loops):
+                yield _region(op, loops)
 
 
 def _changing(function: Function, loops: tuple[Op, ...]) -> set[object]:
