@@ -173,16 +173,35 @@ def test_a_stencil_whose_grid_may_not_cover_its_input(device, blocks, threads):
 
 def test_offsets_past_two_to_the_31(device):
     @simt.jit
-    def kernel(big, w, y):
+    def fill(big):
         i = simt.grid(1)
         big[-1 - i] = i + 1
+
+    @simt.jit
+    def kernel(big, w, y):
+        i = simt.grid(1)
         y[i] = big[big.size - 1 - i] * w[i]
 
     big = torch.empty(2**31 + 16, dtype=torch.uint8, device=device)  # Only its end is touched.
     w = torch.ones(4, device=device, requires_grad=True)
     y = torch.empty_like(w)
+    fill.forall(4)(big)
     kernel.forall(4)(big, w, y)
     assert big[-4:].tolist() == [4, 3, 2, 1]
+    assert torch.autograd.grad(y.sum(), w)[0].tolist() == [1, 2, 3, 4]
+
+
+def test_the_race_check_past_two_to_the_31(gpu):
+    @simt.jit
+    def kernel(big, w, y):
+        i = simt.grid(1)
+        big[-1 - i] = i + 1
+        y[i] = big[big.size - 1 - i] * w[i]
+
+    big = torch.empty(2**31 + 16, dtype=torch.uint8, device=gpu)
+    w = torch.ones(4, device=gpu, requires_grad=True)
+    y = torch.empty_like(w)
+    kernel.forall(4)(big, w, y)
     assert torch.autograd.grad(y.sum(), w)[0].tolist() == [1, 2, 3, 4]
 
 

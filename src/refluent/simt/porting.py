@@ -24,7 +24,16 @@ _REPLACEMENTS = {
 }
 
 
-def missing(name: str) -> AttributeError:
+class MissingName(AttributeError):
+    """`remedy` is what to write instead, if the name is one of Numba's."""
+
+    remedy: str | None = None
+
+
+def missing(name: str) -> MissingName:
     found = (x for starts, x in _REPLACEMENTS.items() if name.startswith(tuple(starts.split())))
-    remedy = next(found, "The manual's page on porting from Numba lists what it has.")
-    return AttributeError(f"refluent.simt has no `{name}`. {remedy}")
+    remedy = next(found, None)
+    advice = remedy or "The manual's page on porting from Numba lists what it has."
+    error = MissingName(f"refluent.simt has no `{name}`. {advice}")
+    error.remedy = remedy
+    return error

@@ -128,8 +128,7 @@ def attribute(e: Emitter, owner: Any, name: str) -> Item:
             found = e.bindings.watch(owner, name, lambda: getattr(owner, name))
     except Exception as error:
         reason = f"{noun(Static(owner))} has no attribute `{name}`."
-        own = str(error).partition("`. ")[2] if module == "refluent.simt" else ""
-        own = "" if own.startswith("The manual") else own
+        own = getattr(error, "remedy", None) if module == "refluent.simt" else None
         raise e.error(reason, own or substitute(name) or suggestion(name, dir(owner))) from error
     return lift(e, found, name)
 
