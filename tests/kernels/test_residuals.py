@@ -95,6 +95,35 @@ def test_the_cpu_leaves_them_only_where_they_spare_enough_work(rounds):
     assert bool(residual_bytes(y)) == (rounds > 1)
 
 
+@pytest.mark.parametrize("keeps_checkpoints", [False, True])
+def test_a_gradient_reads_no_input_that_the_plain_one_does_without(
+    keeps_checkpoints, device, monkeypatch
+):
+    for name, value in FEW_CHECKPOINTS.items() if keeps_checkpoints else ():
+        monkeypatch.setattr(taping, name, value)
+
+    @simt.jit
+    def restart(x, forgotten, y):
+        i = simt.grid(1)
+        state, k = math.sin(forgotten[i]), 0
+        while k < 3:
+            k += 1
+            state = x[k, i]
+            for t in range(len(x)):
+                state = math.sin(state * x[t, i])
+        y[i] = state**2
+
+    def restarted(x, forgotten):
+        state = x[3] + 0 * forgotten
+        for row in x:
+            state = (state * row).sin()
+        return state**2
+
+    run = writing(restart.forall(5), (5,))
+    with leaving_residuals():
+        check_derivatives(run, restarted, doubles(6, 5), doubles(5), device=device, smooth=False)
+
+
 def test_a_launch_that_is_checked_for_races_updates_its_output_once(device):
     @simt.jit
     def sweep(x, table):

@@ -62,7 +62,9 @@ class Taping:
             return ()
         known, key = self._remembered(plain, tuple({x.shape[0]: 0 for x in plain.tapes}))
         if key not in known:
-            known[key] = _long_loops(self.call, self.family, plain)
+            found = _long_loops(self.call, self.family, plain)
+            may_keep = self.family.can_keep_checkpoints(tuple(found.checkpointing.items()))
+            known[key] = found if may_keep else _LongLoops({}, {})
         self.slots = known[key].slots
         return tuple(known[key].checkpointing.items())
 

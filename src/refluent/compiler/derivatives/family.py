@@ -180,10 +180,21 @@ class Family:
         A tangent can read more than the gradient, to learn where it must store zeros or wait.
         """
         read = dict.fromkeys((*self.gradient().inputs, *self.contests))
-        loaded = (op.array for op in self.kernel.body.walk() if op.name in READS)
-        if any(x in self._inputs and x not in read for x in loaded):
+        if not self._loaded.issubset(read):
             read |= dict.fromkeys(self.tangent().inputs)
         return list(read)
+
+    @cached_property
+    def _loaded(self) -> set[Array]:
+        return self._inputs.keys() & {x.array for x in self.kernel.body.walk() if x.name in READS}
+
+    def can_keep_checkpoints(self, long: Long) -> bool:
+        """Not if the gradient would then read more than the `needed_inputs`.
+
+        What passes through a tape is no longer seen to be constant, so less code may be dead.
+        """
+        unsaved = self._loaded.difference(self.needed_inputs)
+        return not unsaved or unsaved.isdisjoint(self.gradient(long=long).inputs)
 
     def recorder(self, cleared: bool = False) -> Checked | None:
         """What runs in the kernel's place, to write the journal and look for races, if anything.
@@ -239,7 +250,8 @@ class Family:
         if self.journal.sites or self.races.varying or self.contests:
             return None
         found = self._reverse(0, long, from_residuals=True)
-        return found if found.residuals and found.residuals.layout.arrays else None
+        is_saved = set(found.inputs).issubset(self.needed_inputs)  # As with checkpoints.
+        return found if is_saved and found.residuals and found.residuals.layout.arrays else None
 
     @cached_property
     def _slopes(self) -> list[Value]:
