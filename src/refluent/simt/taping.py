@@ -11,12 +11,13 @@ from typing import NamedTuple
 from refluent import runtime
 from refluent.compiler.analysis.flow import contains, nested
 from refluent.compiler.analysis.intervals import Interval
+from refluent.compiler.analysis.uniformity import IN_WARP, variations
 from refluent.compiler.derivatives import Derived, Family
 from refluent.compiler.derivatives.checkpoints import FEWEST_SLOTS, MOST_LOCAL_BYTES, Checkpointing
 from refluent.compiler.derivatives.family import Long
 from refluent.compiler.derivatives.residuals import Residuals
 from refluent.compiler.derivatives.tape import TapeLayout, bound_lengths, width_of
-from refluent.compiler.ir import Value
+from refluent.compiler.ir import Op, Space, Value
 from refluent.compiler.operations import BLOCK_COLLECTIVES
 from refluent.compiler.primitives import cost_of
 from refluent.compiler.sizes import ceil_div
@@ -42,6 +43,7 @@ FEWEST_ITERATIONS, MOST_RESIDUALS = {"cuda": 2**20, "cpu": 2**16}, 1
 # They must also spare this many operations for each of their bytes. On the CPU a gradient's own
 # tapes stay in a cache, and residuals do not.
 FEWEST_SPARED = {"cuda": 0, "cpu": 5}
+_NEW_CACHE_LINE = 16  # What a load counts as, where a thread goes down a column.
 # Up to this many bytes for each thread, a bound on the tapes is used without counting.
 _MOST_BYTES_UNCOUNTED = 2**16
 _MOST_REMEMBERED = 1024
@@ -187,5 +189,13 @@ def work_to_repeat(call: BoundLaunch, family: Family) -> int:
     ]
     trips = max((count for _, count in runs), default=0)
     iterations = trips * geometry.blocks * geometry.threads
-    is_long = trips > SHORT_LOOP and iterations >= FEWEST_ITERATIONS[call.plan.device.type]
-    return sum(count * cost_of(op.name) for op, count in runs) if is_long else 0
+    if trips <= SHORT_LOOP or iterations < FEWEST_ITERATIONS[call.plan.device.type]:
+        return 0
+    variation = variations(family.kernel)
+
+    def cost(op: Op) -> int:
+        is_global = op.name == "load" and op.array.space is Space.GLOBAL
+        walks_a_column = is_global and any(variation[x] & IN_WARP for x in op.indices[-1:])
+        return _NEW_CACHE_LINE if walks_a_column else cost_of(op.name)
+
+    return sum(count * cost(op) for op, count in runs)
