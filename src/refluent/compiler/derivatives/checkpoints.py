@@ -115,9 +115,8 @@ class LoopTape:
             def again(place: Value, *carried: Value) -> Values:
                 for array, value in zip(own, carried, strict=True):
                     b.store(array, (place,), value)
-                return TRUE, *step((start + place).value, *carried, memo=Memo(sums, place, False))[
-                    1:
-                ]
+                memo = Memo(sums, place, is_filled=False)
+                return TRUE, *step((start + place).value, *carried, memo=memo)[1:]
 
             def one_back(place: Value, flowing: Values) -> tuple[Values, Cotangents]:
                 entering = [b.load(x, (place,)) for x in own]
