@@ -3,7 +3,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 RUN := $(VENV)/bin/python
 
-.PHONY: demo test lint docs
+.PHONY: demo test lint docs install
 
 demo: $(VENV)/.examples
 	$(RUN) examples/digits.py
@@ -21,6 +21,8 @@ docs: $(VENV)/.docs
 	rm -rf build/manual && mkdir -p build/manual
 	cp -r README.md CHANGELOG.md docs examples build/manual
 	$(RUN) -m mkdocs build --strict
+
+install: $(VENV)/.test $(VENV)/.lint $(VENV)/.docs
 
 $(RUN):
 	$(PYTHON) -m venv $(VENV)

@@ -1,9 +1,16 @@
+import gc
+
 import pytest
 import torch
 
 pytest_plugins = ["support.cross_compiling", "support.other_gpus"]
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+
+
+def pytest_collection_finish():
+    """Spares the collector of cycles from searching every imported module again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(params=DEVICES)
