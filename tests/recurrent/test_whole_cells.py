@@ -525,7 +525,7 @@ def test_a_warm_call_of_a_resident_cell_is_one_node(name, tiled_for_warps):
     cell, *given = real_cell(name)
     layer = rf.Recurrence(cell, schedule="resident")
     nodes = [tensors(layer(*given))[0].grad_fn for _ in range(3)]
-    assert nodes[-1].name() == "_NodeBackward"
+    assert type(nodes[-1]).__name__ == "_NodeBackward"
 
 
 GAIN = 0.5

@@ -79,7 +79,9 @@ def leaves(arguments: Sequence[Any]) -> list[Any]:
     for argument in arguments:
         if isinstance(argument, tuple):
             cls = type(argument)
-            is_plain = cls.__iter__ is tuple.__iter__ and not getattr(argument, "__dict__", None)
+            # The class is asked first, since torch 2.11 cannot trace a look at the instance.
+            has_attributes = cls is not tuple and cls.__dictoffset__ != 0 and argument.__dict__
+            is_plain = cls.__iter__ is tuple.__iter__ and not has_attributes
             parts = [*argument] if is_plain else frontend.contents(argument)
             found += [TupleKind(cls, len(parts)), *leaves(parts)]
         elif _is_record(argument):
