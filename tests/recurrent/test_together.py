@@ -428,7 +428,9 @@ def test_a_green_context_gives_the_right_results(gpu, monkeypatch):
     part.set_context()
     try:
         busy @ busy  # A launch outside the context would overtake this.
-        assert_all_close(results_of(ours, xs.clone()), expected, 3e-3)
+        # Autograd's own thread is outside it, where even PyTorch's gradients overtake the forward.
+        with torch.autograd.set_multithreading_enabled(False):
+            assert_all_close(results_of(ours, xs.clone()), expected, 3e-3)
     finally:
         torch.cuda.synchronize()
         part.pop_context()

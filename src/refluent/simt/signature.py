@@ -98,7 +98,7 @@ def leaves(arguments: Sequence[Any]) -> list[Any]:
 
 def _is_record(argument: Any) -> bool:
     """A dataclass's instance, other than one of this package's or a function with no arrays."""
-    if not dataclasses.is_dataclass(argument) or isinstance(argument, type):
+    if isinstance(argument, (type, Enum)) or not dataclasses.is_dataclass(argument):
         return False
     if type(argument).__module__.startswith("refluent."):
         return False
