@@ -428,8 +428,7 @@ def test_a_green_context_gives_the_right_results(gpu, monkeypatch):
     part.set_context()
     try:
         busy @ busy  # A launch outside the context would overtake this.
-        # Autograd's own thread is outside it, where even PyTorch's gradients overtake the forward.
-        with torch.autograd.set_multithreading_enabled(False):
+        with torch.autograd.set_multithreading_enabled(True):  # It restores the thread's setting.
             assert_all_close(results_of(ours, xs.clone()), expected, 3e-3)
     finally:
         torch.cuda.synchronize()

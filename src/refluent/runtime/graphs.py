@@ -160,9 +160,10 @@ class _Graph:
         def run() -> None:
             self._results = steps([tensors.get(x) for x in record.inputs], True)
 
-        self._graph = capturer.capture(run)
+        self._graph, self._backend = capturer.capture(run), capturer.backend
 
     def run(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+        self._backend.follow_green_context()
         with self._in_use:
             _copy(self._inputs, inputs)
             self._graph.replay()
@@ -216,6 +217,7 @@ class Capturer:
     """
 
     def __init__(self, backend: Any) -> None:
+        self.backend = backend
         self.stream = torch.cuda.ExternalStream(backend.create_stream(), backend.index)
         self.first_graph: torch.cuda.CUDAGraph | None = None  # It keeps the pool alive.
         self.in_use = threading.Lock()

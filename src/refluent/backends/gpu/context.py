@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import c_void_p
 
+import torch
+
 from refluent.backends.gpu.driver import STREAM_NON_BLOCKING, Driver
 
 
@@ -16,6 +18,18 @@ class GpuContext:
         self.driver = driver
         self.index = index
         self.context = driver.context_of(index)
+
+    def follow_green_context(self) -> bool:
+        """Whether this thread is in one on this GPU. If so, its backward passes will run there too.
+
+        A green context is a part of the GPU, with a default stream of its own. Autograd's thread is
+        outside it, so a backward pass on that thread would overtake its forward pass.
+        """
+        context = self.driver.get("get_context", self.driver.context_type)
+        if not context or context == self.context or not self.driver.is_part_of(self.index):
+            return False
+        torch.autograd.set_multithreading_enabled(False)  # For this thread alone.
+        return True
 
     def wait(self) -> None:
         with self.driver.using(self.context):

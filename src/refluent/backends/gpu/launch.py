@@ -76,8 +76,7 @@ def make_launch(
     def launch(grid: Dim3, block: Dim3, shared: int, arguments: Sequence[int | float]) -> None:
         pack, extra, context, context_address = scratch.parts
         get_context(context_address)
-        # A green context is a part of the GPU, and has a default stream of its own.
-        if context.value != own_context and not (context.value and driver.is_part_of(index)):
+        if context.value != own_context and not device.follow_green_context():
             if context.value or torch.cuda.current_device() != index:
                 with driver.using(own_context):
                     return launch(grid, block, shared, arguments)

@@ -94,9 +94,12 @@ def _launch(kernel: Any, programs: int, *arguments: Any, num_warps: int = 4) -> 
     compile_and_run = functools.partial(kernel[programs,], num_warps=num_warps, num_stages=1)
     dtypes = [getattr(x, "dtype", None) for x in leaves(given)]
     unused, compiled = [given], []
+    backend: Any = device_for(tensors[0].device)
 
     def launch(aligned: list[int], *addresses: Any) -> None:
         """The code relies on the addresses that were `aligned` to 16 bytes when it was chosen."""
+        if device >= 0:
+            backend.follow_green_context()
         if device >= 0 and torch.cuda.current_device() != device:
             with torch.cuda.device(device):
                 launch(aligned, *addresses)
