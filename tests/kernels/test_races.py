@@ -1,5 +1,8 @@
 """A derivative of a launch with a data race is refused, and one without is not."""
 
+import itertools
+import math
+
 import pytest
 import torch
 from support.kernels import check_derivatives, doubles, writing
@@ -401,3 +404,101 @@ def test_a_gpu_that_is_not_waited_for_gives_nan_and_raises_later(as_graph, gpu):
                 simt.synchronize()
         else:
             torch.testing.assert_close(found, 2 * x)
+
+
+def stepping(read, write, order):
+    """Each step mixes a row of a table, by indices from data, into another."""
+
+    @simt.jit
+    def kernel(x, index, table):
+        j, plane = simt.threadIdx.x, simt.blockIdx.x * (order != "one plane")
+        for t in range(1, 6):
+            if order == "barrier first":
+                simt.syncthreads()
+            value = table[plane, read(t, j), index[j]] * x[t, j] + x[0, j]
+            if order == "barrier between":
+                simt.syncthreads()
+            table[plane, write(t, j), j] = value
+            if order in ("barrier last", "one plane"):
+                simt.syncthreads()
+
+    return kernel[2, N]
+
+
+ROWS = {
+    "history": (lambda t, j: t - 1, lambda t, j: t),
+    "backwards": (lambda t, j: 6 - t, lambda t, j: 5 - t),
+    "two in turn": (lambda t, j: (t + 1) % 2, lambda t, j: t % 2),
+    "four in turn": (lambda t, j: (t + 3) & 3, lambda t, j: t & 3),
+    "one row": (lambda t, j: t, lambda t, j: t),
+    "a whole period": (lambda t, j: (t + 2) % 2, lambda t, j: t % 2),
+    "a mask with a gap": (lambda t, j: (t + 1) & 2, lambda t, j: t & 2),
+    "two periods": (lambda t, j: (t + 1) % 2, lambda t, j: t % 3),
+    "each thread's own time": (lambda t, j: (t + j + 1) % 2, lambda t, j: (t + j) % 2),
+    "from the end": (lambda t, j: t - 6, lambda t, j: t),
+}
+IN_LOCKSTEP = "history", "backwards", "two in turn", "four in turn"
+
+
+@pytest.mark.parametrize("order", ["barrier first", "barrier last"])
+@pytest.mark.parametrize("rows", IN_LOCKSTEP)
+def test_rows_that_a_barrier_keeps_apart_need_no_check(rows, order, device, monkeypatch):
+    (read, write), index = ROWS[rows], PERMUTATION.to(device)
+    launch = stepping(simt.jit(read), simt.jit(write), order)
+
+    def reference(x):
+        table = [torch.zeros_like(x[0])] * 6
+        for t in range(1, 6):
+            table[write(t, 0)] = table[read(t, 0)][index.to(x.device)] * x[t] + x[0]
+        return torch.stack(table).expand(2, 6, N)
+
+    monkeypatch.setattr(differentiation, "raise_race", lambda *_: pytest.fail("it was checked"))
+    run = writing(lambda x, table: launch(x, index, table), (2, 6, N))
+    check_derivatives(run, reference, doubles(6, N), device=device, smooth=False)
+
+
+@pytest.mark.parametrize(
+    ("rows", "order"),
+    [("history", x) for x in ("barrier between", "no barrier", "one plane")]
+    + [(x, "barrier last") for x in ROWS if x not in IN_LOCKSTEP],
+)
+def test_rows_that_only_seem_apart(rows, order, device):
+    launch = stepping(*map(simt.jit, ROWS[rows]), order)
+    x = doubles(6, N).to(device).requires_grad_()
+    table = x.new_zeros(2, 6, N)
+    launch(x, PERMUTATION.to(device), table)
+    with pytest.raises(DerivativeError, match="data race"):
+        table.sum().backward()
+
+
+@pytest.mark.parametrize("back", [1, 0])
+def test_a_lattice_by_diagonals_with_lengths_from_data(back, device, monkeypatch):
+    @simt.jit
+    def kernel(x, lengths, table):
+        b, u = simt.blockIdx.x, simt.threadIdx.x
+        for diagonal in range(lengths[b] + 4):
+            t = diagonal - u
+            if 0 <= t < lengths[b] and u > 0 and t + 1 - back < 6:
+                above = table[b, t - 1, u] if t > 0 else 0.0
+                table[b, t, u] = x[b, t, u] + math.sin(above + table[b, t + 1 - back, u - 1])
+            simt.syncthreads()
+        if u == 0:
+            table[b, 0, 0] = table[b, lengths[b] - 1, 4]
+
+    def reference(x):
+        table = torch.zeros_like(x)
+        for b, length in enumerate((6, 3)):
+            for t, u in itertools.product(range(length), range(1, 5)):
+                above = table[b, t - 1, u] if t else 0
+                table[b, t, u] = x[b, t, u] + (above + table[b, t, u - 1]).sin()
+            table[b, 0, 0] = table[b, length - 1, 4].clone()
+        return table
+
+    lengths = torch.tensor([6, 3], device=device)
+    run = writing(lambda x, table: kernel[2, 5](x, lengths, table))
+    if back:
+        monkeypatch.setattr(differentiation, "raise_race", lambda *_: pytest.fail("it was checked"))
+        check_derivatives(run, reference, doubles(2, 6, 5), device=device, smooth=False)
+    else:  # It reads its own diagonal.
+        with pytest.raises(DerivativeError, match="data race"):
+            run(doubles(2, 6, 5).to(device).requires_grad_()).sum().backward()

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from itertools import product
 
 from refluent.compiler.analysis.flow import contains
+from refluent.compiler.analysis.lockstep import Lockstep
 from refluent.compiler.analysis.memory import storage
 from refluent.compiler.analysis.ownership import Ownership
 from refluent.compiler.ir import Block, Function, Op, Space
@@ -70,9 +71,8 @@ class Races:
     """Compares accesses in pairs. `function` must be converged."""
 
     def __init__(self, function: Function, ownership: Ownership) -> None:
-        self._ownership = ownership
-        self._phases: dict[Op, frozenset[Op | None]] = {}
-        _find_phases(function.body, frozenset([None]), self._phases)
+        self._ownership, self._lockstep = ownership, Lockstep(function)
+        self._after, self._before = _Phases(function.body, 1), _Phases(function.body, -1)
         repeats = Repeats(function, ownership)
         self.updates = repeats.updates
         self._implied = repeats.rereads.union(repeats.updates.values())
@@ -100,13 +100,14 @@ class Races:
         ownership, in_block = self._ownership, write.array.space is Space.SHARED
         if write.name == other.name == "atomic" and atomic_kind(write) == atomic_kind(other):
             return True
-        in_turn = self._phases[write].isdisjoint(self._phases[other])
+        in_turn = self._after.differ(write, other) or self._before.differ(write, other)
         if write.array is not other.array:  # Two views of one memory, whose indices do not compare.
             return in_turn and in_block
         pair = [write] if write is other else [write, other]
         if ownership.never_meet(write, other) or ownership.private(pair):
             return True
-        if in_turn and (in_block or ownership.one_block(pair)):
+        is_apart = in_turn or self._lockstep.keeps_apart(write, other)
+        if is_apart and (in_block or ownership.one_block(pair)):
             return True
         are_blind = all(op.name == "store" and op not in self.updates for op in pair)
         return are_blind and ownership.store_the_same(write, other)
@@ -120,31 +121,38 @@ def atomic_kind(op: Op) -> str:
     return "float" if op.array.dtype.is_float else op.attr
 
 
-def _find_phases(
-    block: Block, latest: frozenset[Op | None], phases: dict[Op, frozenset[Op | None]]
-) -> frozenset[Op | None]:
-    """Notes which barriers each access can come straight after, and gives those for the end.
+class _Phases:
+    """The barriers that each access can come straight after, or with a `step` of -1 before.
 
     All threads of a block pass the same barriers, so accesses with none in common take turns.
     """
-    for op in block.ops:
-        if op.name in BLOCK_COLLECTIVES:
-            latest = frozenset([op])
-        elif op.array is not None:
-            phases[op] = latest
-        elif op.name == "if":
-            then, otherwise = (_find_phases(side, latest, phases) for side in op.blocks)
-            latest = then | otherwise
-        elif op.name == "loop":
-            latest = latest.union(_last_barriers(op.blocks[0]))
-            _find_phases(op.blocks[0], latest, phases)
-    return latest
 
+    def __init__(self, body: Block, step: int) -> None:
+        self._step = step
+        self._nearest: dict[Op, frozenset[Op | None]] = {}
+        self._visit(body, frozenset([None]))
 
-def _last_barriers(block: Block) -> Iterator[Op]:
-    for op in reversed(block.ops):
-        if op.name in BLOCK_COLLECTIVES:
-            yield op
-            return
-        for inner in op.blocks:
-            yield from _last_barriers(inner)
+    def differ(self, a: Op, b: Op) -> bool:
+        return self._nearest[a].isdisjoint(self._nearest[b])
+
+    def _visit(self, block: Block, latest: frozenset[Op | None]) -> frozenset[Op | None]:
+        for op in block.ops[:: self._step]:
+            if op.name in BLOCK_COLLECTIVES:
+                latest = frozenset([op])
+            elif op.array is not None:
+                self._nearest[op] = latest
+            elif op.name == "if":
+                then, otherwise = (self._visit(side, latest) for side in op.blocks)
+                latest = then | otherwise
+            elif op.name == "loop":
+                latest = latest.union(self._last_barriers(op.blocks[0]))
+                self._visit(op.blocks[0], latest)
+        return latest
+
+    def _last_barriers(self, block: Block) -> Iterator[Op]:
+        for op in block.ops[:: -self._step]:
+            if op.name in BLOCK_COLLECTIVES:
+                yield op
+                return
+            for inner in op.blocks:
+                yield from self._last_barriers(inner)
