@@ -1,7 +1,6 @@
 import pytest
+from support.gpu_passes import lower_as_for_a_gpu
 
-from refluent.compiler import pipeline
-from refluent.compiler.capabilities import GPU
 from refluent.simt import executable, privatisation
 
 
@@ -13,10 +12,5 @@ def summing(request, device, monkeypatch):
     if device.type != "cpu":
         pytest.skip("a GPU always has them")
 
-    def lower(function, target, few_threads, *options):
-        return pipeline.lower(
-            pipeline.arrange_accesses(function, GPU, True), target, False, *options
-        )
-
-    monkeypatch.setattr(executable, "lower", lower)
+    monkeypatch.setattr(executable, "lower", lower_as_for_a_gpu)
     monkeypatch.setattr(privatisation, "takes_copies", lambda target: True)

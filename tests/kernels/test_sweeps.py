@@ -274,3 +274,54 @@ def test_the_cotangent_of_a_sum_is_not_spread_out(dtype, device, monkeypatch, gr
         (found,) = torch.autograd.grad(writing(square.forall((5, 6)))(x), x, seed)
         assert torch.equal(found, 2 * x * seed)
     assert [any(x.strides for x in f.arrays() if x.shadow_of) for f in gradients] == [True, False]
+
+
+def names_on_a_gpu(function):
+    function = pipeline.for_launch(function, sums=(), any_grid=False, compact=False).function
+    kernel = pipeline.lower(function, GPU).kernel
+    return [(op.name, op.attr if op.name == "atomic" else None) for op in kernel.body.walk()]
+
+
+@pytest.mark.usefixtures("summing")
+@pytest.mark.parametrize("odd", [1.0, math.inf, math.nan])
+def test_a_kernel_without_loops_tries_plain_products(device, gradients, odd):
+    @simt.jit
+    def kernel(a, b, y):
+        i = simt.grid(1)
+        if 1 <= i < y.size - 1:
+            y[i] = a[i - 1] * b[i] * a[i] * b[i + 1] + a[i + 1] * a[i] * b[i - 1] * b[i]
+
+    def reference(a, b):
+        return F.pad(
+            a[:-2] * b[1:-1] * a[1:-1] * b[2:] + a[2:] * a[1:-1] * b[:-2] * b[1:-1], (1, 1)
+        )
+
+    a, b, seed = (doubles(100).to(device) for _ in range(3))
+    seed[39:42] = 0  # So nothing depends on `a[40]`.
+    inputs = [x.requires_grad_() for x in (a, b)]
+    expected = torch.autograd.grad(reference(*inputs), inputs, seed)
+    a.detach()[40] = odd
+    found = torch.autograd.grad(writing(kernel[2, 64])(*inputs), inputs, seed)
+    torch.testing.assert_close(found, expected)
+    assert ("opaque", None) in names_on_a_gpu(gradients[0])
+
+
+@pytest.mark.usefixtures("summing")
+def test_a_dynamic_programme_takes_each_gradient_with_one_exchange(device, gradients):
+    @simt.jit
+    def kernel(x, table):
+        j = simt.threadIdx.x
+        for t in range(1, x.shape[0]):
+            table[t, j] = x[t, j] + math.sin(table[t - 1, j]) * table[t - 1, (3 * j + t) % 40]
+            simt.syncthreads()
+
+    def reference(x):
+        rows, j = [torch.zeros_like(x[0])], torch.arange(40)
+        for t in range(1, len(x)):
+            rows.append(x[t] + rows[-1].sin() * rows[-1][(3 * j + t) % 40])
+        return torch.stack(rows)
+
+    check_derivatives(
+        writing(kernel[1, 40]), reference, doubles(6, 40), device=device, smooth=False
+    )
+    assert ("atomic", "exch") in names_on_a_gpu(gradients[0])

@@ -155,6 +155,8 @@ OPERATIONS: dict[str, Operation] = {
     # After `passes.versioning`: the primitive's result, or NaN for rare operands.
     "speculative_div": Operation(_signature(F32, F32, gives=F32)),
     "speculative_sqrt": Operation(_signature(F32, gives=F32)),
+    # (value) -> the same, but no compiler can tell. So what follows from it is computed anew.
+    "opaque": Operation(_same),
     # The rest are for the CPU, which runs a gang of threads in the lanes of a SIMD register.
     # (value) -> that of the first running lane, or the greatest of the running lanes'.
     "gang_first": Operation(_same),

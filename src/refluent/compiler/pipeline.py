@@ -14,6 +14,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from refluent.compiler.analysis.sites import sites_of
 from refluent.compiler.capabilities import Capabilities
 from refluent.compiler.derivatives.tape import TapeLayout, is_tape
 from refluent.compiler.ir import Array, Function, Value
@@ -23,6 +24,7 @@ from refluent.compiler.passes.converge import converge
 from refluent.compiler.passes.countdowns import align_within_warps
 from refluent.compiler.passes.dead_code import remove_dead_code
 from refluent.compiler.passes.exact_sums import sum_exactly
+from refluent.compiler.passes.exchanges import use_exchanges
 from refluent.compiler.passes.expand import without_rules
 from refluent.compiler.passes.flatten import Lowered, flatten
 from refluent.compiler.passes.grid_barriers import has_grid_barriers, with_counter
@@ -37,7 +39,7 @@ from refluent.compiler.passes.staging import stage_loads
 from refluent.compiler.passes.stencil_sums import sum_along_rows
 from refluent.compiler.passes.swizzle import swizzle_blocks
 from refluent.compiler.passes.vectorise import vectorise_accesses
-from refluent.compiler.passes.versioning import version_loops
+from refluent.compiler.passes.versioning import version_loops, version_whole
 from refluent.compiler.passes.warp_sums import sum_within_warps
 from refluent.compiler.passes.whiles import count_whiles
 
@@ -63,11 +65,13 @@ def for_launch(
     """Gives tapes their memory, and blocks their own copies of those `sums` that allow it."""
     added_to = only_added_to(function) if sums else ()
     sums = [x for x in sums if x in added_to]
+    own = sites_of(function, sums)  # Few threads add to any one element of these.
+    crowded = [x for x in sums if x not in own]
     function = sum_along_rows(function, [x for x in sums if x.shadow_of])
     tapes = TapeLayout(filter(is_tape, function.arrays()), compact)
     function, wave = in_waves(function) if tapes.arrays or any_grid else (function, ())
     function, shared_size = with_shared_size(tapes.apply(function))
-    function, copies = privatise(function, sums)
+    function, copies = privatise(function, crowded)
     return ForLaunch(function, tapes, wave, shared_size, copies)
 
 
@@ -88,6 +92,9 @@ def lower(
     if has_loops(function):
         function = version_loops(function, target)
         function = prefetch_loads(function) if few_threads else function
+        function = use_exchanges(function) if target.contended_atomics else function
+    elif target.warps:
+        function = version_whole(function, target)
     return replace(flatten(function), limbs=limbs, spilled=spilled, arrivals=arrivals)
 
 

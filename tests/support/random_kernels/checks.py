@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from support.gpu_passes import lower_as_for_a_gpu
 from support.kernels import FEW_CHECKPOINTS, leaving_residuals
 from support.random_kernels.duals import Conditioning, Dual, dual
 from support.random_kernels.reference import run_as_python
@@ -16,10 +17,10 @@ from support.random_kernels.variations import INPUTS
 from refluent import simt
 from refluent.compiler import pipeline
 from refluent.compiler.analysis import products
-from refluent.compiler.capabilities import GPU
 from refluent.compiler.derivatives import overwriting
 from refluent.compiler.dtypes import I64
 from refluent.compiler.errors import DerivativeError, RaceError
+from refluent.compiler.interpreter import races
 from refluent.compiler.passes import (
     outer_products,
     software_pipeline,
@@ -78,7 +79,7 @@ def check(program, device, seed, only=None):
     `only` names the one stage to run after the interpreter's.
     """
     as_gpu = seed % 2 and torch.device(device).type == "cpu"
-    lower = _lower_with_gpu_sums if as_gpu else pipeline.lower
+    lower = lower_as_for_a_gpu if as_gpu else pipeline.lower
     with (
         mock.patch.object(executable, "lower", lower),
         mock.patch.object(
@@ -111,19 +112,22 @@ def check(program, device, seed, only=None):
 @contextmanager
 def _meeting_nans():
     """Some threads' writes get a NaN in some iterations, as if from a product of 0 and infinity."""
-    tested = versioning._Lean.tested
+    tested, by_factor = versioning._Lean.tested, versioning._Lean.tested_by_factor
 
-    def spoilt(lean, write, *operands):
-        *others, value = operands
-        if value.type.is_float:
-            step = lean.term(lean.new(lean.original.blocks[0].params[0])).cast(I64)
-            is_hit = ((step + lean.thread_in_block() + write.position.line) % 5).eq(0)
-            value = is_hit.select(math.nan, value).value
-        return tested(lean, write, *others, value)
+    def spoilt(lean, write, value):
+        if not value.type.is_float:
+            return value
+        step = lean.term(lean.new(lean.original.blocks[0].params[0])).cast(I64)
+        is_hit = ((step + lean.thread_in_block() + write.position.line) % 5).eq(0)
+        return is_hit.select(math.nan, value).value
 
     with (
-        mock.patch.object(versioning._Lean, "tested", spoilt),
-        mock.patch.object(products, "FEWEST_PRODUCTS", -1000),
+        mock.patch.multiple(
+            versioning._Lean,
+            tested=lambda b, op, *xs: tested(b, op, *xs[:-1], spoilt(b, op, xs[-1])),
+            tested_by_factor=lambda b, op, x, y: by_factor(b, op, spoilt(b, op, x), y),
+        ),
+        mock.patch.multiple(products, FEWEST_PRODUCTS=-1000, FEWEST_SHARING=1),
     ):
         yield
 
@@ -142,8 +146,10 @@ def _rubbish(empty):
     return lambda *arguments, **options: empty(*arguments, **options).fill_(99)
 
 
-def _lower_with_gpu_sums(function, target, few_threads, *options):
-    return pipeline.lower(pipeline.arrange_accesses(function, GPU, True), target, False, *options)
+def _as_gradients_see_them(history, access, changed, rivals=races._rivals):
+    """The interpreter lets a thread read a value that it and others store. Gradients do not."""
+    stores = [*history.stores.values()] if access.op.name == "load" else []
+    return rivals(history, access, changed) + stores
 
 
 def _check_with_some_data(program, device, stages):
@@ -290,7 +296,8 @@ class _Trial:
 
     def races(self):
         try:
-            self.run(simt.jit(_define(self.program.source).py_func, debug=True), self.inputs)
+            with mock.patch.object(races, "_rivals", _as_gradients_see_them):
+                self.run(simt.jit(_define(self.program.source).py_func, debug=True), self.inputs)
         except RaceError as error:
             if "Data race" not in str(error) and "Unset" not in str(error):
                 raise Inconclusive from error  # The mistake has broken a barrier.

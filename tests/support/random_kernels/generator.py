@@ -9,6 +9,7 @@ from random import Random
 import torch
 from support.random_kernels.blending import Blending
 from support.random_kernels.expressions import BLOCK, THREAD, WARP, Scope
+from support.random_kernels.idioms import idiom
 from support.random_kernels.memory import Buffer
 from support.random_kernels.program import NUMBERS, UNUSED_SLOT, Argument, Launch, Program
 from support.random_kernels.statements import SLOTS_PER_THREAD, Statements, names_in, under
@@ -58,6 +59,8 @@ _IN_BLOCKS = {
 
 def generate(seed):
     random = Random(seed)
+    if Random(f"idiom in {seed}").random() < 0.12:
+        return idiom(random)
     launch = random.choice(_FORALLS if random.random() < 0.25 else _BLOCKS)
     kinds = _ANYWHERE | (_IN_BLOCKS if launch.block else {})
     weights = {kind: weight for kind, (weight, chance) in kinds.items() if random.random() < chance}

@@ -19,11 +19,11 @@ from refluent.backends.cpu.strides import CONSECUTIVE, UNIFORM, Strides
 from refluent.backends.cpu.usage import SUMMABLE, Usage
 from refluent.backends.cpu.vector_printer import VectorPrinter, call
 from refluent.backends.cpu.waits import with_pauses
-from refluent.compiler.analysis.flow import uses
+from refluent.compiler.analysis.flow import producer, uses
 from refluent.compiler.analysis.memory import plain_sums
 from refluent.compiler.analysis.neighbours import with_vectors
 from refluent.compiler.dtypes import BOOL, F32, I32, I64, DType
-from refluent.compiler.ir import THREAD, Array, Block, Builtin, Function, Op, Space, Value
+from refluent.compiler.ir import THREAD, Array, Block, Builtin, Const, Function, Op, Space, Value
 
 # Each use of an inlined helper takes a few milliseconds to compile.
 _MOST_INLINED_MATHS = 24
@@ -299,7 +299,14 @@ class _KernelPrinter(VectorPrinter):
 
     def place(self, op: Op) -> str:
         """The address that the first lane accesses."""
-        return f"{self.arrays[op.array]} + {self.name(op.operands[0])}"
+        array, index = self.arrays[op.array], op.operands[0]
+        match producer(index, "add"):
+            # A 32-bit index never wraps, but C would still widen each one of a run by itself.
+            case (base, Const(value=offset)) if (
+                index.type is I32 and self.strides[base] == UNIFORM and index not in self.crossing
+            ):
+                return f"{array} + ((i64){self.name(base)} + {offset})"
+        return f"{array} + {self.name(index)}"
 
     def indexed(self, op: Op, helper: str, *arguments: str) -> str:
         """A call of a helper that takes each lane's own index."""

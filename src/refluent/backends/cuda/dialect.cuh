@@ -129,3 +129,8 @@ template <class Index> RF_INLINE void rf_add_channels(float* array, Index i, flo
 RF_INLINE void rf_prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
+
+RF_INLINE i32 rf_opaque(i32 x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}

@@ -46,3 +46,8 @@ RF_INLINE i64 rf_block_count(bool condition) {
 
 // Most AMD chips have no such instruction.
 RF_INLINE void rf_prefetch(const void*) {}
+
+RF_INLINE i32 rf_opaque(i32 x) {
+  asm volatile("" : "+v"(x));
+  return x;
+}

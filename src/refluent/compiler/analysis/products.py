@@ -6,16 +6,18 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
-from refluent.compiler.analysis.flow import merges, reachable
+from refluent.compiler.analysis.flow import defined_in, merges, reachable
 from refluent.compiler.analysis.memory import storage
-from refluent.compiler.ir import Array, Block, Const, Hint, Op, Space
+from refluent.compiler.ir import Array, Block, Const, Hint, Op, Space, Value
 from refluent.compiler.operations import REPEATABLE, WARP_COLLECTIVES, WRITES
 
-FEWEST_PRODUCTS = 8  # Beyond the number of writes, each of which must be tested for a NaN.
+# Beyond what the tests for a NaN cost: as much as a product for each sum, and a third for a store.
+FEWEST_PRODUCTS = 8
+FEWEST_SHARING = 3
 _MOST_SAVED = 64  # Elements of local arrays.
 
 # A NaN that goes into one of these comes out, or does not matter.
@@ -50,9 +52,23 @@ def plain_products(loop: Op, all_sums: Collection[Op]) -> PlainProducts:
     can_run_again = all(op.name in WRITES | WARP_COLLECTIVES for op in effects) and (
         sum(map(_elements, saved)) <= _MOST_SAVED
     )
-    if not (can_run_again and products) or len(products) < FEWEST_PRODUCTS + len(writes):
+    sums = tuple(x for x in writes if x in all_sums)
+    tests = len(sums) + (len(writes) - len(sums)) / 3
+    if not (can_run_again and products) or len(products) < FEWEST_PRODUCTS + tests:
         return PlainProducts()
-    return PlainProducts(frozenset(products), tuple(x for x in writes if x in all_sums), saved)
+    return PlainProducts(frozenset(products), sums, saved)
+
+
+def shared_factors(loop: Op, plain: PlainProducts) -> dict[Op, tuple[Value, Value]]:
+    """The sums that scale a vector from before the loop, each with the factor and its element."""
+    inner, found = defined_in(loop.blocks[0]), {}
+    for op in plain.sums:
+        if (product := op.operands[-1].op) in plain.products:
+            for factor, lasting in (product.operands, product.operands[::-1]):
+                if factor in inner and lasting not in inner:
+                    found[op] = factor, lasting
+    counts = Counter(factor for factor, _ in found.values())
+    return {op: pair for op, pair in found.items() if counts[pair[0]] >= FEWEST_SHARING}
 
 
 def _elements(array: Array) -> float:

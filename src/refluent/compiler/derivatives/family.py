@@ -12,7 +12,7 @@ A user's rule can break that symmetry, as its partials need not be those of any 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
@@ -193,8 +193,10 @@ class Family:
 
         What passes through a tape is no longer seen to be constant, so less code may be dead.
         """
-        unsaved = self._loaded.difference(self.needed_inputs)
-        return not unsaved or unsaved.isdisjoint(self.gradient(long=long).inputs)
+        return self._are_saved(self._loaded) or self._are_saved(self.gradient(long=long).inputs)
+
+    def _are_saved(self, inputs: Iterable[Array]) -> bool:
+        return self._loaded.intersection(inputs).issubset(self.needed_inputs)
 
     def recorder(self, cleared: bool = False) -> Checked | None:
         """What runs in the kernel's place, to write the journal and look for races, if anything.
@@ -250,7 +252,7 @@ class Family:
         if self.journal.sites or self.races.varying or self.contests:
             return None
         found = self._reverse(0, long, from_residuals=True)
-        is_saved = set(found.inputs).issubset(self.needed_inputs)  # As with checkpoints.
+        is_saved = self._are_saved(found.inputs)
         return found if is_saved and found.residuals and found.residuals.layout.arrays else None
 
     @cached_property

@@ -10,6 +10,9 @@ iteration. The thread also zeroes what that loop will not reach, or the row if i
 
     loop t < n:                           loop t < n: store dx[t, i], select(c, g, 0)
       if c: atomic add dx[t, i], g   ->   loop n <= t < length: store dx[t, i], 0
+
+Where lanes count down from different numbers, one loop runs over the whole row. With two, each
+would write a part of the same cache lines, which memory must then read to merge them.
 """
 
 from __future__ import annotations
@@ -19,9 +22,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from refluent.compiler.analysis.flow import nested, size
+from refluent.compiler.analysis.flow import contains, nested, size
 from refluent.compiler.analysis.ranges import Ranges, combine
 from refluent.compiler.analysis.sites import Axes, Coverage, IndexKind, Plane, Shift, Site, sites_of
+from refluent.compiler.analysis.uniformity import IN_WARP, variations
 from refluent.compiler.builder import Builder
 from refluent.compiler.dtypes import I64
 from refluent.compiler.ir import (
@@ -36,6 +40,7 @@ from refluent.compiler.ir import (
     Op,
     Value,
 )
+from refluent.compiler.operations import COLLECTIVES
 from refluent.compiler.passes.formulas import own_element
 from refluent.compiler.passes.optimise import tidy
 from refluent.compiler.passes.promote import variable
@@ -182,7 +187,7 @@ def elide_zero_fill(
     function: Function, sums: Collection[Array]
 ) -> tuple[Function, dict[Array, Coverage]]:
     """`sums` start at zero."""
-    ranges, around, b = Ranges(function.bounds), dict(nested(function.body)), _Filling()
+    ranges, around, b = Ranges(function.bounds), dict(nested(function.body)), _Filling(function)
     loops = (op for op in ranges.walk(function.body) if op.name == "loop")
     counts = {loop: ranges.form(loop.operands[0]) for loop in loops}
     for array, sites in sites_of(function, sums).items():
@@ -204,8 +209,9 @@ def elide_zero_fill(
 
 
 class _Filling(Rewriter):
-    def __init__(self) -> None:
+    def __init__(self, function: Function) -> None:
         super().__init__()
+        self.variation = variations(function)
         self.rows: list[_Row] = []
         self.held: dict[Op, Array] = {}
 
@@ -233,20 +239,36 @@ class _Filling(Rewriter):
         return self.inline(taken)
 
     def along(self, loop: Op, rows: list[_Row]) -> Values:
-        operands = self.all_new(loop.operands)
-        count = self.term(operands[0])
-        self.clear(rows, count.apply("max", 0).value)
+        (body,), operands = loop.blocks, self.all_new(loop.operands)
+        count = turns = self.term(operands[0])
+        is_ragged = self.variation[loop.operands[0]] & IN_WARP and not contains(loop, COLLECTIVES)
+        if is_padded := is_ragged and all(row.is_backwards for row in rows):
+            for row in rows:
+                turns = turns.apply("max", row.length)
+        else:
+            self.clear(rows, count.apply("max", 0).value)
+
+        def if_reached(left: Term, carried: Values) -> Values:
+            def run() -> Values:
+                return self.inline(body, (count - 1 - left).value, *carried)[1:]
+
+            return TRUE, *self.branch((left < count).value, run, lambda: carried)
 
         def step(iteration: Value, *carried: Value) -> Values:
             for element in (x for row in rows for x in row.elements.values()):
                 self.store(element, (), zero(element.dtype))
-            results = self.inline(loop.blocks[0], iteration, *carried)
+            left = turns - 1 - iteration
+            results = (
+                if_reached(left, carried) if is_padded else self.inline(body, iteration, *carried)
+            )
             for row in rows:
-                place = (count - 1 - iteration).value if row.is_backwards else iteration
+                place = left.value if row.is_backwards else iteration
                 for plane, element in row.elements.items():
                     self.put(row, plane, place, self.load(element, ()))
             return results
 
+        if is_padded:
+            return self.loop(turns.value, operands[1:], step)
         return self.like_loop(loop, operands, step)
 
     def clear(self, rows: list[_Row], start: Value) -> None:

@@ -120,6 +120,8 @@ class Thread:
             if not holds and (op.attr.required or op.attr.error is not DerivativeError):
                 raise op.attr.exception(self.function.name, op.position, list(map(int, details)))
             return [value]
+        if op.name == "opaque":
+            return operands
         if op.name == "print":
             texts = map(str, operands)
             print("".join(next(texts) if piece is None else piece for piece in op.attr))

@@ -44,6 +44,8 @@ def _select(b: Builder, condition: Value, x: Value, y: Value) -> Value | None:
         return x
     if inner := producer(condition, "not"):
         return b.apply("select", inner[0], y, x)
+    if (inner := producer(y, "select")) and inner[0] is condition:
+        return b.apply("select", condition, x, inner[2])
     if y == FALSE or x == TRUE:
         return b.apply("and", condition, x) if y == FALSE else b.apply("or", condition, y)
     if x == FALSE and y == TRUE:
@@ -110,6 +112,8 @@ def _integer(
             return parts[0] if is_quotient else None
         case "sub", None if x is y:
             return Const(x.type, 0)
+        case "sub", None if (inner := producer(y, "sub")) and inner[0] is x:
+            return inner[1]
         case "and", int() if ranges.not_negative(x) and constant & (constant + 1) == 0:
             return x if ranges.interval(x)[1] <= constant else None
         case "wrap", _ if ranges.not_negative(x):
@@ -118,7 +122,8 @@ def _integer(
             return b.apply("add", x, y)
         case "min" | "max", _:
             for low, high in ((x, y), (y, x)):
-                if ranges.at_most(low, high):
+                either = producer(low, "max") or (low,)
+                if ranges.at_most(low, high) or all(ranges.at_most(z, high) for z in either):
                     return low if name == "min" else high
         case "mod" | "floordiv", _ if ranges.not_negative(x) and ranges.at_most(x, y, 1):
             return x if name == "mod" else Const(x.type, 0)

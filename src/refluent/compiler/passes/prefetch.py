@@ -7,9 +7,9 @@ loop t < n:                 loop t < n:
 
 from __future__ import annotations
 
-from functools import partial
+from functools import cache, partial
 
-from refluent.compiler.analysis.flow import defined_in, ingredients, nested, size
+from refluent.compiler.analysis.flow import defined_in, ingredients, nested, parts, size, unchecked
 from refluent.compiler.analysis.ranges import Ranges
 from refluent.compiler.ir import (
     Const,
@@ -56,14 +56,25 @@ class _Prefetching(Rewriter):
         counters = {loop.blocks[0].params[0], moving.blocks[0].params[0]}
         inner = defined_in(moving.blocks[0])
         lines: dict[object, Op] = {}
+        firsts: dict[object, Value] = {}
+
+        @cache
+        def formula(index: Value) -> Value:
+            """The first index that was computed in the same way, as in another branch."""
+            if (bare := unchecked(index)) is not index:
+                return formula(bare)
+            if not (index in inner and index.op and (operands := parts(index))):
+                return index
+            return firsts.setdefault((index.op.name, index.type, *map(formula, operands)), index)
+
         for op in loop.blocks[0].walk():
             if op.name == "load" and op.attr is None and op.array.space is Space.GLOBAL:
                 made_of = ingredients(op.indices, inner) & inner
                 if moving.blocks[0].params[0] in made_of and made_of <= counters:
                     *row, last = op.indices
                     each = _LINE_BYTES // op.array.dtype.itemsize
-                    place = last.value // each if isinstance(last, Const) else last
-                    lines.setdefault((op.array, *row, place), op)
+                    place = last.value // each if isinstance(last, Const) else formula(last)
+                    lines.setdefault((op.array, *map(formula, row), place), op)
         if 0 < len(lines) <= _MOST_LINES:
             self.plans[loop] = moving, distance, list(lines.values())
 

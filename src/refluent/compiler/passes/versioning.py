@@ -7,6 +7,7 @@
 - Bounds checks are hoisted: an index that moves steadily is in bounds if it is so at both ends.
 - A loop first runs with plain products for its `scale`s, and again with care only if it made a
   NaN. From its first NaN on, a thread adds nothing to memory, and the second run makes those adds.
+  A GPU does the same with a whole kernel that has no loop.
 - On a GPU, any branch keeps iterations from overlapping. So a short loop takes both sides of one
   that nearly always goes the same way. And it first runs with speculative divisions and roots,
   which give NaN for rare operands in place of branching, and again if any of those did.
@@ -22,13 +23,26 @@ from refluent.compiler.analysis.flow import (
     defined_in,
     producer,
     reachable,
+    size,
 )
 from refluent.compiler.analysis.magnitudes import is_never_negative
 from refluent.compiler.analysis.memory import influences, plain_sums
-from refluent.compiler.analysis.products import PlainProducts, plain_products
+from refluent.compiler.analysis.products import PlainProducts, plain_products, shared_factors
 from refluent.compiler.capabilities import Capabilities
 from refluent.compiler.dtypes import F32, I32, I64
-from refluent.compiler.ir import FALSE, TRUE, Array, Block, Const, Function, Hint, Op, Value
+from refluent.compiler.ir import (
+    BLOCK,
+    FALSE,
+    THREAD,
+    TRUE,
+    Array,
+    Block,
+    Const,
+    Function,
+    Hint,
+    Op,
+    Value,
+)
 from refluent.compiler.operations import COLLECTIVES, WRITES
 from refluent.compiler.passes.initialise import for_each_element
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
@@ -49,10 +63,21 @@ def version_loops(function: Function, target: Capabilities) -> Function:
     return _Versioning(function, target).run(function)
 
 
+def version_whole(function: Function, target: Capabilities) -> Function:
+    """A function without loops tries plain products too, as the body of a loop that runs once."""
+    if size(function.body) > _LARGEST_SWEEP or plain_sums(function):  # Atomics would be the limit.
+        return function
+    b = Rewriter()
+    b.repeat(Const(I32, 1), lambda _: b.inline(function.body))
+    if not plain_products(b.block.ops[0], ()).products:
+        return function
+    return _Versioning(function, target, is_whole=True).run(replace(function, body=b.block))
+
+
 class _Versioning(Rewriter):
-    def __init__(self, function: Function, target: Capabilities) -> None:
+    def __init__(self, function: Function, target: Capabilities, is_whole: bool = False) -> None:
         super().__init__()
-        self.target, self.sums = target, plain_sums(function)
+        self.target, self.sums, self.is_whole = target, plain_sums(function), is_whole
         self.is_due: dict[Op, Value] = {}  # Of each sum, whether the lean copy left it out.
 
     def rewrite(self, op: Op) -> Values:
@@ -105,6 +130,10 @@ class _Versioning(Rewriter):
         def again() -> Values:
             for array, spare in spares.items():
                 self.copy_array(spare, array)
+            # To share the first run's indices, this rare one would keep them all in registers.
+            for index in (*THREAD, *BLOCK) if self.is_whole else ():
+                (hidden,) = self.emit("opaque", (self.cast(index, I32),), (I32,))
+                self.values[index] = self.cast(hidden, I64)
             return self.like_loop(loop, self.all_new(loop.operands), with_care)
 
         return self.branch(self.in_all(is_right, loop), lambda: results, again)
@@ -139,6 +168,10 @@ class _Lean(Rewriter):
             and checks.cover([op for op in ops if op.name == "load" and op not in body.ops])
         )
         self.speculative = _speculable(loop) if self.is_stream and predicates else []
+        self.factors = shared_factors(loop, plain)
+        for _, lasting in self.factors.values():
+            checks.hold &= _is_finite(outer.term(outer.new(lasting)))
+        self.finite: set[Value] = set()  # The factors that `is_sure` vouches for.
         self.is_taken: Value = TRUE  # Whether the loop as written would be here.
         self.is_sure: Value = TRUE
         self.made: Value = zero(I32)
@@ -174,6 +207,8 @@ class _Lean(Rewriter):
             return (result,)
         if op.name == "if":
             return self.both_sides(op) if self.is_stream else self.either_side(op)
+        if op in self.factors:
+            return self.tested_by_factor(op, *self.all_new(self.factors[op]))
         if op.name in WRITES and self.plain.products and op.attr is not Hint.SCRATCH:
             return self.tested(op, *self.all_new(op.operands))
         if op in self.plain.products:
@@ -187,20 +222,33 @@ class _Lean(Rewriter):
         *others, value = operands
         self.is_sure = (self.term(value).eq(value) & self.is_sure).value
         if write in self.plain.sums:
-            following = Const(I32, self.plain.sums.index(write) + 1)
-            self.made = self.apply("select", self.is_sure, following, self.made)
-            value = self.apply("select", self.is_sure, value, 0)
+            value = self.addend(write, value)
         return self.like(write, (*others, value))
 
+    def tested_by_factor(self, write: Op, factor: Value, lasting: Value) -> Values:
+        """A product of finite numbers is no NaN, so one test does for all with this `factor`."""
+        if factor not in self.finite:
+            self.finite.add(factor)
+            self.is_sure = (_is_finite(self.term(factor)) & self.is_sure).value
+        product = self.apply("mul", self.addend(write, factor), lasting)
+        return self.like(write, (*self.all_new(write.indices), product))
+
+    def addend(self, write: Op, value: Value) -> Value:
+        """Zero, if this sum is left to the second run."""
+        following = Const(I32, self.plain.sums.index(write) + 1)
+        self.made = self.apply("select", self.is_sure, following, self.made)
+        return self.apply("select", self.is_sure, value, 0)
+
     def either_side(self, op: Op) -> Values:
-        before = self.is_sure, self.made
+        before, finite = (self.is_sure, self.made), self.finite
 
         def side(block: Block) -> Values:
-            self.is_sure, self.made = before
+            (self.is_sure, self.made), self.finite = before, set(finite)
             return *self.inline(block), self.is_sure, self.made
 
         sides = (partial(side, block) for block in op.blocks)
         *results, self.is_sure, self.made = self.branch(self.new(op.operands[0]), *sides)
+        self.finite = finite
         return results
 
     def both_sides(self, op: Op) -> Values:
@@ -212,12 +260,16 @@ class _Lean(Rewriter):
         return [condition.select(a, b).value for a, b in zip(*sides, strict=True)]
 
 
+def _is_finite(x: Term) -> Term:
+    return (x - x).eq(0)
+
+
 def _is_lopsided(branch: Op) -> bool:
     """Whether it only skips a special case, as `if j != i` and `if distance > 0` do."""
     (condition,), (then, otherwise) = branch.operands, branch.blocks
     match producer(condition, "lt"):
-        case (Const(value=limit), size) if limit <= _NEARLY_ZERO and size.type.is_float:
-            return is_never_negative(size) and not otherwise.ops
+        case (Const(value=limit), x) if limit <= _NEARLY_ZERO and x.type.is_float:
+            return is_never_negative(x) and not otherwise.ops
     if producer(condition, "eq"):
         return not then.ops
     return bool(producer(condition, "ne")) and not otherwise.ops
@@ -235,13 +287,13 @@ def _speculable(loop: Op) -> list[Op]:
 class _HoistedChecks:
     """Writes one test, `hold`, before a loop. Only 32-bit indices are known not to wrap round."""
 
-    def __init__(self, b: Rewriter, loop: Op) -> None:
+    def __init__(self, b: _Versioning, loop: Op) -> None:
         (body,) = loop.blocks
         self.b, self.inner, self.iteration = b, defined_in(body), body.params[0]
         self.count = b.term(b.new(loop.operands[0])).cast(I64)
         self.hold = b.term(TRUE)
         self.unchecked: dict[Op, Value] = {}  # The checks that it stands for, with their indices.
-        for op in body.walk():
+        for op in () if b.is_whole else body.walk():
             tested = producer(op.operands[1], "below") if op.name == "check" else ()
             if tested and tested[0] == op.operands[0] and tested[0].type is I32:
                 index = (producer(tested[0], "wrap") or tested)[0]
