@@ -39,6 +39,13 @@ def test_gradients_from_residuals(name, device):
             assert (found - expected).norm() <= 1e-9 * expected.norm()
 
 
+def test_a_transducer_whose_paths_all_tie(device):
+    ours, plain, leaves = WORK["rnnt"][0](device, torch.float64, 2, 9, 5)
+    for x in leaves:
+        x.detach().fill_(-0.5)
+    torch.testing.assert_close(results(ours, leaves), results(plain, leaves))
+
+
 def test_a_rasterisers_gradient_repeats_to_the_bit(gpu):
     ours, _, leaves = WORK["splat"][0](gpu, torch.float32, *WORK["splat"][2])
     torch.use_deterministic_algorithms(True)

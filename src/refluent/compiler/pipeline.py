@@ -38,6 +38,7 @@ from refluent.compiler.passes.spill import spill
 from refluent.compiler.passes.staging import stage_loads
 from refluent.compiler.passes.stencil_sums import sum_along_rows
 from refluent.compiler.passes.swizzle import swizzle_blocks
+from refluent.compiler.passes.ties import break_ties_alike
 from refluent.compiler.passes.vectorise import vectorise_accesses
 from refluent.compiler.passes.versioning import version_loops, version_whole
 from refluent.compiler.passes.warp_sums import sum_within_warps
@@ -46,7 +47,7 @@ from refluent.compiler.passes.whiles import count_whiles
 
 def prepare(function: Function) -> Function:
     """What is launched and differentiated. Nothing after this changes how a result is rounded."""
-    return remove_dead_code(contract(optimise(count_whiles(function))))
+    return remove_dead_code(contract(break_ties_alike(optimise(count_whiles(function)))))
 
 
 class ForLaunch(NamedTuple):

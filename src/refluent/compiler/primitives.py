@@ -224,6 +224,15 @@ _define("rem", 2, INTEGERS, np.fmod, "rf_rem")
 _define("floordiv", 2, NUMBERS, operator.floordiv, _floordiv)
 _define("mod", 2, NUMBERS, operator.mod, _mod, _one, lambda y, a, b: -(a // b))
 _define("abs", 1, NUMBERS, abs, "rf_abs", lambda y, a: sign(a))
+# The same with a slope of 1 at zero, for `passes.ties`.
+_define(
+    "rising_abs",
+    1,
+    FLOATS,
+    abs,
+    lambda a: a.apply("abs"),
+    lambda y, a: sign(a) + a.eq(0).cast(a.type),
+)
 
 # What derivatives are made of. `scale` is a product in which zero beats infinity and NaN. It needs
 # the product rule: written as a `select`, it would lose second derivatives where a factor is zero.

@@ -27,7 +27,7 @@ def _least(value: Value, depth: int) -> float:
     op = value.op
     if op is None or depth == 0:
         return -math.inf
-    if op.name in ("abs", "exp", "sqrt") or (is_square(op) and op.name == "mul"):
+    if op.name in ("abs", "rising_abs", "exp", "sqrt") or (is_square(op) and op.name == "mul"):
         return 0
     if op.name == "add" or is_square(op):
         terms = [_least(x, depth - 1) for x in op.operands[2 * is_square(op) :]]

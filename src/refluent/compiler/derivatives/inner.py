@@ -12,6 +12,7 @@ from refluent.compiler.derivatives.forward import tangents_of_results
 from refluent.compiler.derivatives.reverse import cotangents_of_parameters
 from refluent.compiler.ir import Const, Function, Value
 from refluent.compiler.passes.optimise import has_loops, optimise, tidy
+from refluent.compiler.passes.ties import break_ties_alike
 
 
 def with_tangents(function: Function, direction: Mapping[Value, Value]) -> Function:
@@ -25,7 +26,7 @@ def with_gradient(function: Function, inputs: Sequence[Value]) -> Function:
     A loop would need a tape in reverse, whose length no launch knows. Then each input takes a
     tangent through it instead.
     """
-    function = optimise(function)
+    function = break_ties_alike(optimise(function))
     if not has_loops(function) and not written_arrays(function.body):
         return tidy(cotangents_of_parameters(function, inputs))
     for x in inputs:

@@ -120,7 +120,7 @@ def maximum(a: float, b: float) -> float:
 
 @routine("numpy.minimum")
 def minimum(a: float, b: float) -> float:
-    return b if b < a or b != b else a
+    return b if b != b else a if a != a else min(a, b)  # `passes.ties` can reorder a `min`.
 
 
 @routine("numpy.fmax", "simt.libdevice.fmax", "simt.libdevice.fmaxf")

@@ -1,0 +1,70 @@
+"""Smooth functions that are written in pieces have their true derivatives where the pieces meet."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support.kernels import check_derivatives, elementwise
+
+from refluent import simt
+
+exp, log1p = math.exp, math.log1p
+
+
+def softplus_of_first(a, b):
+    return F.softplus(a) + b
+
+
+SPELLINGS = {
+    "logaddexp": (lambda a, b: max(a, b) + log1p(exp(-abs(a - b))), torch.logaddexp),
+    "the other difference": (lambda a, b: max(a, b) + log1p(exp(-abs(b - a))), torch.logaddexp),
+    "by the minimum": (lambda a, b: max(a, b) + log1p(exp(min(a, b) - max(a, b))), torch.logaddexp),
+    "by a branch": (lambda a, b: (a if a > b else b) + log1p(exp(-abs(a - b))), torch.logaddexp),
+    "by a weak test": (
+        lambda a, b: (a if a >= b else b) + log1p(exp(-abs(a - b))),
+        torch.logaddexp,
+    ),
+    "by NumPy": (lambda a, b: np.maximum(a, b) + log1p(exp(-np.abs(a - b))), torch.logaddexp),
+    "both by NumPy": (lambda a, b: np.maximum(a, b) * np.minimum(a, b), torch.mul),
+    "soft minimum": (
+        lambda a, b: min(a, b) - log1p(exp(-math.fabs(a - b))),
+        lambda a, b: -torch.logaddexp(-a, -b),
+    ),
+    "sorted": (lambda a, b: min(a, b) * max(a, b), torch.mul),
+    "softplus": (lambda a, b: max(a, 0) + log1p(exp(-abs(a))) + b, softplus_of_first),
+    "zero first": (lambda a, b: max(0.0, a) + log1p(exp(-abs(a))) + b, softplus_of_first),
+    "negated": (lambda a, b: a + max(-a, 0) + log1p(exp(-abs(a))) + b, softplus_of_first),
+    "two halves": (lambda a, b: (max(0.0, a) + min(0.0, a)) * b, torch.mul),
+    "shifted": (
+        lambda a, b: max(a, 0.5) + log1p(exp(-abs(a - 0.5))) + b,
+        lambda a, b: F.softplus(a - 0.5) + 0.5 + b,
+    ),
+    "cross-entropy": (
+        lambda a, b: max(a, 0) - a * b + log1p(exp(-abs(a))),
+        lambda a, b: F.softplus(a) - a * b,
+    ),
+}
+
+
+def points():
+    return torch.cartesian_prod(*[torch.tensor([-1.5, -0.0, 0.0, 0.5]).double()] * 2).T.contiguous()
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_function_in_pieces(name, device):
+    function, reference = SPELLINGS[name]
+    check_derivatives(elementwise(function), reference, *points(), device=device)
+
+
+def test_a_gradient_within_a_kernel(device):
+    slope = simt.grad(simt.jit(SPELLINGS["logaddexp"][0]))
+    a, b = points().to(device)
+    torch.testing.assert_close(elementwise(lambda a, b: slope(a, b))(a, b), (a - b).sigmoid())
+
+
+def test_a_lone_kink_has_the_slope_that_it_has_in_pytorch(device):
+    x = torch.zeros(2, device=device, requires_grad=True)
+    elementwise(lambda x: 10 * abs(x) + max(x + 1, 1))(x).sum().backward()
+    assert x.grad.tolist() == [1, 1]
