@@ -1,4 +1,4 @@
-"""Whole kernels of three kinds, whose optimisations almost any other statement would prevent."""
+"""Whole kernels of four kinds, whose optimisations almost any other statement would prevent."""
 
 import torch
 from support.random_kernels.program import NUMBERS, Argument, Launch, Program
@@ -6,7 +6,7 @@ from support.random_kernels.statements import under
 
 
 def idiom(random):
-    launch, arguments, lines = random.choice((_table, _table, _ray, _stencil))(random)
+    launch, arguments, lines = random.choice((_table, _table, _lattice, _ray, _stencil))(random)
     header = f"def kernel({', '.join((*(x.name for x in arguments), *NUMBERS))}):"
     source = "\n".join(("@simt.jit", *under(header, lines), ""))
     may_race = "syncthreads" in source  # Its gradient is then compared with finite differences.
@@ -44,6 +44,29 @@ def _table(random):
     ]
     names = "b, t = simt.blockIdx.x, simt.threadIdx.x"
     return Launch((blocks,), (width,)), arguments, [names, *lines]
+
+
+def _lattice(random):
+    """A block fills a table by diagonals of either kind. Some read the one that is being filled."""
+    row = random.choice(("d - u", "d + u - 6"))
+    steps = [(-1, 0), (-1, 0), (0, -1), (0, 1), (-1, -1), (-1, 1), (1, -1), (1, 0)]
+    a, b = (f"table[b, t + {1 + i}, u + {1 + j}]" for i, j in random.sample(steps, 2))
+    store = f"table[b, t + 1, u + 1] = math.sin({a}) * weights[t, u] + 0.4 * {b}"
+    step = [
+        [f"t = {row}", *under("if 0 <= t < 4 + picks[b] % 2:", [store])],
+        ["simt.syncthreads()"],
+    ]
+    random.shuffle(step)
+    lines = ["b, u = simt.blockIdx.x, simt.threadIdx.x"]
+    lines += under("for d in range(many):", [*step[0], *step[1]])
+    lines.append(f"result[b, u] = table[b, {random.randint(1, 5)}, 7 - u]")
+    arguments = [
+        Argument("weights", (5, 7), active=True),
+        Argument("picks", (2,), is_float=False),
+        Argument("table", (2, 7, 9), active=random.random() < 0.5),
+        Argument("result", (2, 7)),
+    ]
+    return Launch((2,), (7,)), arguments, lines
 
 
 def _ray(random):
