@@ -24,7 +24,8 @@ def add_hazards(program, seed):
         return _racing(program, random)
     if program.dtype is torch.float32 and random.random() < 0.3:
         program = _with_half_outputs(program, random)
-    return _overlapping(program, random) if random.random() < 0.1 else program
+    overlaps = random.random() < 0.1 and not program.may_race
+    return _overlapping(program, random) if overlaps else program
 
 
 def _rewritten(program, tree, **changes):

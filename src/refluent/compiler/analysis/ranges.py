@@ -201,6 +201,10 @@ class Ranges:
         elif op.name == ("and" if holds else "or"):
             for part in op.operands:
                 self._assume(part, holds)
+        elif op.name == "if":  # As from `a and b`, where `b` is evaluated only if `a` holds.
+            for side, is_taken in zip(op.blocks, (True, False), strict=True):
+                if side.results[op.results.index(condition)] == Const(BOOL, not holds):
+                    self._assume(op.operands[0], not is_taken)
         elif len(op.operands) == 2 and op.operands[0].type.is_integer:
             self._assume_comparison(op.name, op.operands[0], op.operands[1], holds)
 
