@@ -1,6 +1,7 @@
 """Kernels beside PyTorch, torch.compile, Warp and numba-cuda, on the GPU if there is one.
 
 python benchmarks/kernels.py [gradients] [barriers] [everyday] [scaling] [forward] [mapped] [launch]
+                             [deterministic]
 """
 
 import argparse
@@ -167,6 +168,32 @@ def same_source(work, device):
     return launches
 
 
+def deterministic(options):
+    """Both passes without and with `torch.use_deterministic_algorithms`, in ms, and how many
+    different results ten runs give in that mode."""
+    print_header("Workload", "Called", "Usually", "Deterministic", "Times as long", "Results")
+    for work in chain(workloads(WITH_PEERS + WITH_BARRIERS, options), everyday_ones(options)):
+        dy, steps = torch.randn(work.shape, device=options.device), []
+        for mode in (False, True):
+            inputs = [x.detach().requires_grad_() for x in work.inputs]
+            steps.append(partial(in_mode, mode, both_passes(work.refluent, inputs, dy)))
+        graphs = [graphed(step) for step in steps]
+        check_agreement(work.name, *(step() for step in steps), TOLERANCE)
+        runs = ([x.detach().cpu().numpy().tobytes() for x in steps[1]()] for _ in range(10))
+        results = len({hash(tuple(run)) for run in runs})
+        for how, pair in (("as a graph", graphs), ("plainly", steps)):
+            usual, exact = milliseconds(dict(enumerate(pair)), options.device).values()
+            print_row(f"`{work.name}`", how, usual, exact, exact / usual, results)
+
+
+def in_mode(is_deterministic, step):
+    torch.use_deterministic_algorithms(is_deterministic)
+    try:
+        return step()
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def mapped(options):
     """Per-sample gradients by `vmap(grad)`, for 4,096 samples of 64 values, in ms."""
     x, table = torch.rand(4096, 64, device=options.device), torch.randn(32, device=options.device)
@@ -217,7 +244,16 @@ def launch(options):
 def main():
     tables = {
         table.__name__: table
-        for table in (gradients, barriers, everyday, scaling, forward, mapped, launch)
+        for table in (
+            gradients,
+            barriers,
+            everyday,
+            scaling,
+            forward,
+            deterministic,
+            mapped,
+            launch,
+        )
     }
     device = "cuda" if torch.cuda.is_available() else "cpu"
     parser = argparse.ArgumentParser(description=__doc__)
@@ -237,7 +273,7 @@ def main():
     add_threading_option(parser)
     options = parser.parse_args()
     if options.device.type == "cpu":
-        del tables["forward"]
+        del tables["forward"], tables["deterministic"]
     if unknown := set(options.tables) - set(tables):
         parser.error(f"no table {unknown.pop()!r} on this device; there are {', '.join(tables)}")
     torch.manual_seed(0)

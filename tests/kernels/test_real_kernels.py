@@ -1,6 +1,7 @@
 """Kernels from real work, beside PyTorch in float64."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from refluent.simt import taping
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 import mpm
+from kernel_workloads import workload
 from more_kernels import WORK
 
 
@@ -46,11 +48,16 @@ def test_a_transducer_whose_paths_all_tie(device):
     torch.testing.assert_close(results(ours, leaves), results(plain, leaves))
 
 
-def test_a_rasterisers_gradient_repeats_to_the_bit(gpu):
-    ours, _, leaves = WORK["splat"][0](gpu, torch.float32, *WORK["splat"][2])
+@pytest.mark.parametrize("name", ["splat", "lookup"])
+def test_a_gradient_repeats_to_the_bit(name, gpu):
+    if name == "splat":
+        ours, _, leaves = WORK[name][0](gpu, torch.float32, *WORK[name][2])
+    else:
+        work = workload(name, gpu)
+        ours, leaves = partial(work.refluent, *work.inputs), work.inputs
     torch.use_deterministic_algorithms(True)
     try:
-        first, *others = (results(ours, leaves)[1] for _ in range(10))
+        first, *others = (results(ours, leaves)[-1] for _ in range(10))
     finally:
         torch.use_deterministic_algorithms(False)
     assert all(torch.equal(first, x) for x in others)
