@@ -41,9 +41,35 @@ SPELLINGS = {
         lambda a, b: max(a, 0.5) + log1p(exp(-abs(a - 0.5))) + b,
         lambda a, b: F.softplus(a - 0.5) + 0.5 + b,
     ),
+    "a temperature of either sign": (
+        lambda a, b: max(a, 0) + log1p(exp(-abs((b + 1) * a))) / abs(b + 1),
+        lambda a, b: F.softplus((b + 1).abs() * a) / (b + 1).abs(),
+    ),
     "cross-entropy": (
         lambda a, b: max(a, 0) - a * b + log1p(exp(-abs(a))),
         lambda a, b: F.softplus(a) - a * b,
+    ),
+}
+
+# These have no second derivative where their pieces meet.
+ONCE_SMOOTH = {
+    "ELU": (lambda a, b: max(0.0, a) + min(0.0, exp(a) - 1) + b, lambda a, b: F.elu(a) + b),
+    "ELU, bounds last": (
+        lambda a, b: max(a, 0.0) + min(math.expm1(a), 0.0) + b,
+        lambda a, b: F.elu(a) + b,
+    ),
+    "ELU plus one": (lambda a, b: max(a, 0) + min(1, exp(a)) + b, lambda a, b: F.elu(a) + 1 + b),
+    "CELU": (
+        lambda a, b: max(0, a) + min(0, 0.5 * (exp(a / 0.5) - 1)) + b,
+        lambda a, b: F.celu(a, 0.5) + b,
+    ),
+    "CELU of a learnt width": (
+        lambda a, b: max(0, a) + min(0, (b + 2) * (exp(a / (b + 2)) - 1)),
+        lambda a, b: torch.where(a > 0, a, (b + 2) * torch.expm1(a / (b + 2))),
+    ),
+    "a logarithm above one": (
+        lambda a, b: min(1, a + 2.5) + max(0, math.log(a + 2.5)) + b,
+        lambda a, b: torch.where(a < -1.5, a + 2.5, 1 + (a + 2.5).log()) + b,
     ),
 }
 
@@ -52,10 +78,11 @@ def points():
     return torch.cartesian_prod(*[torch.tensor([-1.5, -0.0, 0.0, 0.5]).double()] * 2).T.contiguous()
 
 
-@pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.parametrize("name", SPELLINGS | ONCE_SMOOTH)
 def test_a_function_in_pieces(name, device):
-    function, reference = SPELLINGS[name]
-    check_derivatives(elementwise(function), reference, *points(), device=device)
+    function, reference = (SPELLINGS | ONCE_SMOOTH)[name]
+    run = elementwise(function)
+    check_derivatives(run, reference, *points(), device=device, smooth=name in SPELLINGS)
 
 
 def test_a_gradient_within_a_kernel(device):
@@ -65,6 +92,13 @@ def test_a_gradient_within_a_kernel(device):
 
 
 def test_a_lone_kink_has_the_slope_that_it_has_in_pytorch(device):
-    x = torch.zeros(2, device=device, requires_grad=True)
-    elementwise(lambda x: 10 * abs(x) + max(x + 1, 1))(x).sum().backward()
-    assert x.grad.tolist() == [1, 1]
+    x, y = (torch.zeros(2, device=device, requires_grad=True) for _ in "xy")
+    elementwise(lambda x, y: abs(x) + max(y + 1, 1))(x, y).sum().backward()
+    assert (x.grad.tolist(), y.grad.tolist()) == ([0, 0], [1, 1])
+
+
+def test_a_weight_of_zero_makes_a_lone_kink(device):
+    x, w = torch.tensor([[2.0, -2.0], [0.0, 0.0]], device=device)
+    w.requires_grad_()
+    elementwise(lambda x, w: max(x, 0) + abs(w * x))(x, w).sum().backward()
+    assert w.grad.tolist() == [0, 0]
