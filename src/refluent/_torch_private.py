@@ -287,6 +287,29 @@ def is_made_by(tensor: torch.Tensor, function: Any) -> bool:
     return isinstance(tensor.grad_fn, function._backward_cls)
 
 
+backward_pass = torch._C._current_graph_task_id
+"""A number for the call of `backward` or `grad` that is under way."""
+
+after_backward_pass = torch.autograd.Variable._execution_engine.queue_callback
+
+
+def is_run_plainly(node: Any) -> bool:
+    """Whether autograd's engine itself runs the node, and nothing looks at what it gives."""
+    is_watched = torch.is_grad_enabled() or torch.is_anomaly_enabled() or transforming()
+    return not is_watched and torch._C._current_autograd_node() is node
+
+
+def noting_hooks(function: Any) -> Any:
+    """Gives an autograd function's nodes `is_hooked`: whether a hook sees their results."""
+
+    def register_hook(node: Any, hook: Any) -> Any:
+        node.is_hooked = True
+        return torch._C._FunctionBase.register_hook(node, hook)
+
+    function._backward_cls.is_hooked, function._backward_cls.register_hook = False, register_hook
+    return function
+
+
 def _references(gradients: Sequence[Any]) -> list[tuple[int, ...] | None]:
     def count(x: Any) -> tuple[int, ...]:
         storage = torch._C._storage_Use_Count(storage_identity(x))

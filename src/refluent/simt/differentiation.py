@@ -28,6 +28,7 @@ Blank = Callable[[], torch.Tensor]
 FEWEST_SCREENED = 2**18  # Fewer elements' tags stay in a cache.
 FEWEST_EXPANDED = 2**16  # Copying fewer costs less than compiling one more gradient.
 _FIRST_GUESS = 8
+_MOST_THREADS_FOR_AN_ELEMENT = 64  # Many small addends would be lost on an earlier total.
 
 
 class Differentiation:
@@ -133,8 +134,12 @@ class Differentiation:
         cotangents: Tensors | None,
         directions: Sequence[Tensors],
         inner: int = 0,
+        totals: Tensors | None = None,
     ) -> Tensors:
-        """A gradient if `cotangents` is given, else a tangent. Whatever is left out is zero."""
+        """A gradient if `cotangents` is given, else a tangent. Whatever is not given is zero.
+
+        A first gradient may be added to its entry in `totals`, and is then left out.
+        """
         order, taping = len(directions), Taping(self.call, self.family)
         arrays: Sequence[Array]
         if cotangents is None:
@@ -147,12 +152,19 @@ class Differentiation:
             if (expanded := _expanded(derived, untouched)) or covered:
                 derived = derived.specialised(expanded, covered)
         verdict = self._unread_verdict(notes)
-        tensors = self._run(derived, taping, inputs, notes, cotangents or {}, directions)
+        onto = {
+            x: total
+            for x, total in (totals or {}).items()
+            if total.shape == self.call.plan.shapes[x] and self.adds_to(derived, x)
+            if not self.stores_all(derived, derived.outputs[x])
+        }
+        totals = {derived.outputs[x]: total for x, total in onto.items()}
+        tensors = self._run(derived, taping, inputs, notes, cotangents or {}, directions, totals)
         if verdict is not None:
             auxiliary_launch, spoilt = self.spoiler(derived)
             auxiliary_launch(verdict, *(tensors[x] for x in spoilt))
         results = {}
-        for array in arrays:
+        for array in (x for x in arrays if x not in onto):
             if array in derived.outputs:
                 result, dtype = tensors[derived.outputs[array]], TORCH_DTYPES[array.dtype]
                 results[array] = result if result.dtype is dtype else result.to(dtype)
@@ -161,6 +173,14 @@ class Differentiation:
             else:
                 results[array] = self._blank(array, array)()
         return results
+
+    def adds_to(self, derived: Derived, array: Array) -> bool:
+        """Whether a gradient's code may start from an earlier total, in place of zeros."""
+        shadow, plan = derived.outputs.get(array), self.call.plan
+        threads = plan.geometry.blocks * plan.geometry.threads
+        if shadow is None or threads > _MOST_THREADS_FOR_AN_ELEMENT * plan.shapes[array].numel():
+            return False
+        return shadow.dtype is array.dtype and shadow in derived.only_added_to
 
     def _gradient(self, taping: Taping, order: int, inner: int, notes: Tensors) -> Derived:
         """With checkpoints in the loops that are long in this launch."""
@@ -212,14 +232,16 @@ class Differentiation:
         notes: Tensors,
         cotangents: Tensors,
         directions: Sequence[Tensors],
+        totals: Tensors,
     ) -> Tensors:
-        scalars, tensors = self.call.scalars.copy(), {}
+        scalars, tensors = self.call.scalars.copy(), dict(totals)
         sources = {Kind.INPUT: inputs, Kind.NOTE: notes, Kind.COTANGENT: cotangents}
         for array, role, copy, blank in self.provisions(derived):
             source = _source(role, sources, directions)
             if role.kind is Kind.INPUT and source is not None:
                 self._require_unmoved(role.of, source)
-            tensors[array] = blank() if source is None else conform(source, array, copy)
+            if array not in totals:
+                tensors[array] = blank() if source is None else conform(source, array, copy)
             if array.strides is not None:
                 scalars.update(zip(array.strides, tensors[array].stride(), strict=True))
         if executable := self.call.executable(derived):
@@ -289,7 +311,7 @@ class Differentiation:
     ) -> list[int]:
         self._require_waiting()
         (counts,) = counting.outputs
-        return self._run(counting, taping, inputs, notes, {}, ())[counts].tolist()
+        return self._run(counting, taping, inputs, notes, {}, (), {})[counts].tolist()
 
     def zeroed_shapes(self, recorder: Checked) -> dict[Array, Sequence[int]]:
         """The arrays that a recorder needs besides the journal. All start at zero."""

@@ -115,7 +115,7 @@ class _Node(torch.autograd.Function):
             buffers.append(x)
         outputs = ctx.parts[: len(launches.plan.outputs)]
         cotangents = [part.of(buffers).clone() for part in outputs]
-        found = launches.gradients(ctx, cotangents)
+        found = launches.gradients(ctx, cotangents, {})
         pairs = list(zip(ctx.parts, found, strict=False))
         for part, gradient in pairs[: len(outputs)]:
             part.of(buffers).zero_() if gradient is None else part.of(buffers).copy_(gradient)

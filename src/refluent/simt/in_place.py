@@ -7,7 +7,7 @@ that a call has this plan, and autograd's bookkeeping. The launch and its gradie
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,8 @@ from refluent.compiler.ir import Array
 from refluent.runtime.codegen import generate
 from refluent.runtime.replay import Replayed
 from refluent.runtime.script import Attempt, Script, listed
-from refluent.simt import bridge, history, readers
+from refluent.simt import accumulation, bridge, history, readers
+from refluent.simt.accumulation import Handed, Sharing
 from refluent.simt.call import BoundLaunch
 from refluent.simt.differentiation import Differentiation, run_with_notes
 from refluent.simt.members import Multilinear, evaluate
@@ -37,10 +38,12 @@ class InPlace:
 
     def __init__(self, plan: LaunchPlan, leaves: Sequence[Any], active: tuple[Array, ...]) -> None:
         self.plan, self.active = plan, active
-        self.needed = (
-            Differentiation(BoundLaunch(plan, leaves), active).needed_inputs if active else ()
-        )
         self.operands = [*plan.outputs, *(x for x in active if x not in plan.outputs)]
+        self.needed: Sequence[Array] = ()
+        self.sharing = Sharing()
+        if active:
+            launch = Differentiation(BoundLaunch(plan, leaves), active)
+            self.needed, self.sharing = launch.needed_inputs, Sharing.of(launch, self.operands)
         places = plan.number_places
         # `attempt` has looked at the tensors' layouts already.
         self.forward = Replayed(self._run, places, generate=lambda x, _: generate(x, None))
@@ -68,10 +71,18 @@ class InPlace:
         tensors = dict(zip(plan.shapes, given, strict=False))
         return run_with_notes(call, self.active, tensors, with_residuals=True)
 
-    def gradients(self, ctx: Any, cotangents: Sequence[Any]) -> tuple[torch.Tensor | None, ...]:
-        """Of the `operands`, and a None, for a node that has saved the inputs and the notes."""
+    def gradients(
+        self, ctx: Any, cotangents: Sequence[Any], handed: Mapping[int, Handed]
+    ) -> list[torch.Tensor | None]:
+        """Of the `operands`, and a None, for a node that has saved the inputs and the notes.
+
+        What it was `handed` is included.
+        """
+        totals: list[torch.Tensor | None] = [None] * len(self.operands)
+        for place, x in handed.items():
+            totals[place] = x.total
         try:
-            given = (*ctx.saved_tensors, *cotangents, *ctx.constants)
+            given = (*ctx.saved_tensors, *cotangents, *totals, *ctx.constants)
         except RuntimeError as error:
             name = self.plan.translation.function.name
             raise RuntimeError(
@@ -80,18 +91,24 @@ class InPlace:
                 "input that PyTorch will overwrite must be passed as a clone."
             ) from None
         backward = self.backward
-        return backward.function(given) if torch.is_grad_enabled() else backward.in_any_mode(given)
+        found = [*(backward.function if torch.is_grad_enabled() else backward.in_any_mode)(given)]
+        for place, x in handed.items():
+            own = found[place]
+            found[place] = x.total if own is None else own.add_(x.total)
+        return found
 
     def _gradients(self, given: Sequence[Any]) -> tuple[torch.Tensor | None, ...]:
-        """From the needed inputs, the notes, the cotangents, the notes' arrays, and the numbers."""
+        """From the needed inputs, the notes, the cotangents, any totals so far, the notes' arrays,
+        and the numbers. Gives None for a gradient that it has added to its total."""
         plan, end = self.plan, len(given) - len(self.plan.numbers)
         noted, tensors = given[end - 1], iter(given)
         runtime.fix(_NOTES, noted)
-        groups = (dict(zip(x, tensors, strict=False)) for x in (self.needed, noted, plan.outputs))
-        inputs, notes, incoming = groups
+        inputs, notes, cotangents, totals = (
+            {array: x for array, x in zip(arrays, tensors, strict=False) if x is not None}
+            for arrays in (self.needed, noted, plan.outputs, self.operands)
+        )
         launch = Differentiation(BoundLaunch.with_numbers(plan, given[end:]), self.active)
-        cotangents = {array: x for array, x in incoming.items() if x is not None}
-        found = evaluate(launch, Multilinear(inputs, notes, cotangents))
+        found = evaluate(launch, Multilinear(inputs, notes, cotangents), totals)
         return *map(found.get, self.operands), None
 
     def _write(self, leaves: Sequence[Any]) -> Attempt:
@@ -172,6 +189,7 @@ class InPlace:
         return self._script.once(f"{tensor}.untyped_storage()")
 
 
+@_torch_private.noting_hooks
 class _Node(torch.autograd.Function):
     """Takes the outputs, which are already written, the other active tensors, and then the rest.
 
@@ -181,6 +199,7 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[torch.Tensor, ...]:
         ctx.launches, ctx.constants, outputs, inputs, notes = arguments[-1]
+        ctx.handed = {}
         ctx.mark_dirty(*outputs)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs, *notes)
@@ -190,7 +209,11 @@ class _Node(torch.autograd.Function):
     @staticmethod
     @_torch_private.never_compiled
     def backward(ctx: Any, *incoming: Any) -> tuple[torch.Tensor | None, ...]:
-        return ctx.launches.gradients(ctx, incoming)
+        received = accumulation.receive(ctx)
+        gradients = ctx.launches.gradients(ctx, incoming, received)
+        if ctx.launches.sharing.givers:
+            accumulation.hand_on(ctx, gradients, received)
+        return tuple(gradients)
 
 
 _apply = _torch_private.plain_apply(_Node)

@@ -46,13 +46,16 @@ class Multilinear(NamedTuple):
 
 
 @_torch_private.never_compiled
-def evaluate(launch: Differentiation, form: Multilinear) -> Tensors:
-    """The written arrays, or their tangents, or the active arrays' gradients."""
+def evaluate(launch: Differentiation, form: Multilinear, totals: Tensors | None = None) -> Tensors:
+    """The written arrays, or their tangents, or the active arrays' gradients.
+
+    A gradient may be added to its entry in `totals`, and is then left out.
+    """
     given = (form.cotangents or {}, *form.directions)
     if any(_torch_private.is_batched_gradient(x) for group in given for x in group.values()):
         return _evaluate_each(launch, form)
     if not (form.is_kernel or torch.is_grad_enabled() or _torch_private.transforming()):
-        return launch.derive(*form)
+        return launch.derive(*form, totals)
     tensors = form.flat()
     member = _Signature(launch, form.holding([None] * len(tensors)))
     return dict(zip(member.results, _Member.apply(member, *tensors), strict=False))

@@ -48,6 +48,7 @@ from refluent.compiler.ir import Array, Const, Function, Space, Value
 from refluent.compiler.operations import OBSERVED, READS, WRITES
 from refluent.compiler.passes.converge import converge
 from refluent.compiler.passes.optimise import optimise, tidy
+from refluent.compiler.passes.privatise import only_added_to
 from refluent.compiler.passes.rewrite import rename_arrays
 
 # The loops that keep checkpoints, each by the `Lengths.run` of its label.
@@ -92,6 +93,10 @@ class Derived:
     @cached_property
     def written(self) -> frozenset[Array]:
         return frozenset(written_arrays(self.function.body))
+
+    @cached_property
+    def only_added_to(self) -> set[Array]:
+        return only_added_to(self.function)
 
     @cached_property
     def tapes(self) -> list[Array]:
