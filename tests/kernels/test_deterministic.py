@@ -40,7 +40,7 @@ def test_sums_of_any_magnitudes(dtype, device):
     torch.testing.assert_close(found[0], expected, rtol=64 * info.eps, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("size", [0, 7])
+@pytest.mark.parametrize("size", [0, 7, 1000])
 def test_a_gradient_through_shared_memory_repeats_to_the_bit(size, device):
     @simt.jit
     def look_up(table, index, y):

@@ -20,12 +20,13 @@ from refluent.compiler.builder import Builder
 from refluent.compiler.dtypes import F32, F64, I32, I64, DType
 from refluent.compiler.ir import TRUE, Array, Const, Function, Op, Space, Value
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
-from refluent.compiler.passes.spill import block_memory, place_in
+from refluent.compiler.passes.spill import block_memory, elements_of, place_in
 
 _LIMB_BITS = 32
 _FRACTION_BITS = {F32: 23, F64: 52}
 _LEAST_EXPONENT = {F32: -149, F64: -1074}
 LIMBS = {F32: 9, F64: 66}
+_MOST_SHARED_BYTES = 48 * 1024  # With the limbs. Those that do not fit go to global memory.
 
 
 def exactly_summable(function: Function) -> set[Array]:
@@ -47,15 +48,24 @@ def sum_exactly(function: Function) -> tuple[Function, dict[Array, Array]]:
     Those of a global array must start at zero, and the launch must then add their `total` to it.
     """
     limbs, summable = {}, exactly_summable(function)
-    for array in (x for x in function.arrays() if x in summable):
+    room = _MOST_SHARED_BYTES - sum(map(_shared_bytes, function.arrays()))
+    for array in sorted((x for x in function.arrays() if x in summable), key=_shared_bytes):
+        shape = Const(I64, LIMBS[array.dtype]), *array.shape
+        own = Array(array.name, I64, shape, array.space, large=array.space is Space.GLOBAL)
         if array.space is Space.SHARED:
-            limbs[array] = block_memory(array, I64)
-        else:
-            shape = Const(I64, LIMBS[array.dtype]), *array.shape
-            limbs[array] = Array(array.name, I64, shape, large=True)
-    pitches = [size for x, own in limbs.items() if x.space is Space.SHARED for size in own.shape]
-    params = (*function.params, *limbs.values(), *pitches)
-    return replace(_Exact(limbs).run(function), params=params), {y: x for x, y in limbs.items()}
+            room -= _shared_bytes(array) * LIMBS[array.dtype] * I64.itemsize / array.dtype.itemsize
+            own = own if room >= 0 else block_memory(array, I64)
+        limbs[array] = own
+    added = {own: x for x, own in limbs.items() if own.space is Space.GLOBAL}
+    pitches = [size for own, x in added.items() if x.space is Space.SHARED for size in own.shape]
+    params = (*function.params, *added, *pitches)
+    return replace(_Exact(limbs).run(function), params=params), added
+
+
+def _shared_bytes(array: Array) -> float:
+    if array.space is not Space.SHARED:
+        return 0
+    return math.inf if array.is_dynamic else elements_of(array, 0) * array.dtype.itemsize
 
 
 def total(b: Builder, dtype: DType, limb: Callable[[Value], Value]) -> Value:
@@ -76,7 +86,7 @@ class _Exact(Rewriter):
 
     def place(self, op: Op, number: Value) -> Values:
         indices = self.all_new(op.indices)
-        if op.array.space is Space.GLOBAL:
+        if op.array.space is self.limbs[op.array].space:
             return number, *indices
         block, element = place_in(self, op.array, indices)
         return block, (self.term(element) * LIMBS[op.array.dtype] + number).value
