@@ -93,7 +93,8 @@ class Taping:
         lengths = {x: bounds[x][1] for x in layout.lengths if x not in slots}
         exact = all(bounds[x][0] == length for x, length in lengths.items())
         size = bytes_per_thread(layout, lengths | dict.fromkeys(slots, 0))
-        return lengths if exact or size <= _MOST_BYTES_UNCOUNTED else None
+        is_small = size <= _MOST_BYTES_UNCOUNTED or size * _sharing(self.call) <= _room(self.call)
+        return lengths if exact or is_small else None
 
     def residual_launch(self) -> Callable[[Tensors], Tensors] | None:
         """What runs the kernel and gives its residuals, if they are worth their memory."""
@@ -129,7 +130,8 @@ class Taping:
         known, plan = self.call.plan.variant.tape_lengths, self.call.plan
         if len(known) >= _MOST_REMEMBERED:
             known.clear()
-        return known, (subject, plan.geometry, plan.device, *map(scalars.get, deciding))
+        shapes = plan.shapes.values()  # They bound a loop whose length is data.
+        return known, (subject, plan.geometry, plan.device, *shapes, *map(scalars.get, deciding))
 
 
 class _LongLoops(NamedTuple):
@@ -143,6 +145,18 @@ def _bytes_given(call: BoundLaunch) -> int:
     return sum(shape.numel() * array.dtype.itemsize for array, shape in call.plan.shapes.items())
 
 
+def _room(call: BoundLaunch) -> float:
+    """The bytes that whole tapes may take."""
+    place = call.plan.device.type
+    return max(MOST_BYTES[place], SMALL_SHARE[place] * _bytes_given(call))
+
+
+def _sharing(call: BoundLaunch) -> int:
+    """How many threads share that room."""
+    geometry = call.plan.geometry
+    return math.prod(geometry.corner) * (geometry.blocks if call.plan.device.type == "cuda" else 1)
+
+
 def _launch_bounds(call: BoundLaunch, family: Family) -> dict[Value, Interval]:
     """What each label's lengths lie within, as far as sizes and integers tell."""
     known = {x: (int(n), int(n)) for x, n in call.scalars.items() if x.type.is_integer}
@@ -150,10 +164,9 @@ def _launch_bounds(call: BoundLaunch, family: Family) -> dict[Value, Interval]:
 
 
 def _long_loops(call: BoundLaunch, family: Family, plain: Derived) -> _LongLoops:
-    geometry, place, found = call.plan.geometry, call.plan.device.type, _LongLoops({}, {})
-    threads = math.prod(geometry.corner) * (geometry.blocks if place == "cuda" else 1)
-    bounds = _launch_bounds(call, family)
-    room = max(MOST_BYTES[place], SMALL_SHARE[place] * _bytes_given(call))
+    place, found = call.plan.device.type, _LongLoops({}, {})
+    threads, room, bounds = _sharing(call), _room(call), _launch_bounds(call, family)
+    launched = call.plan.geometry.blocks * math.prod(call.plan.geometry.corner)
     state_bytes: Counter[Value] = Counter()
     for array in plain.tapes:
         state_bytes[array.shape[0]] += width_of(array) * array.dtype.itemsize
@@ -172,8 +185,9 @@ def _long_loops(call: BoundLaunch, family: Family, plain: Derived) -> _LongLoops
         affordable = MOST_BYTES[place] // (4 * (size + 4) * threads)
         slots = max(USUAL_SLOTS[0], min(affordable, USUAL_SLOTS[1]))
         # With the root of twice the spans, none is run more than twice to reach it.
+        likely = most if most // span * size * launched <= _bytes_given(call) else fewest
         slots = max(
-            slots, math.isqrt(2 * fewest // span) + 2, min(4 * affordable, fewest // span + 1)
+            slots, math.isqrt(2 * likely // span) + 2, min(4 * affordable, likely // span + 1)
         )
         found.checkpointing[run] = Checkpointing(span, None, slots < ceil_div(most, span))
         found.slots[run] = max(FEWEST_SLOTS, min(slots, ceil_div(most, span)))

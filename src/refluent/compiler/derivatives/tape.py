@@ -14,6 +14,7 @@ from itertools import accumulate
 
 from refluent.compiler.analysis.intervals import Interval
 from refluent.compiler.analysis.ranges import Ranges
+from refluent.compiler.analysis.trip_counts import TripCounts
 from refluent.compiler.dtypes import I64, DType
 from refluent.compiler.errors import DerivativeError
 from refluent.compiler.ir import (
@@ -108,16 +109,24 @@ class _Marking(Rewriter):
 
 
 def bound_lengths(function: Function, known: Mapping[Value, Interval]) -> dict[Value, Interval]:
-    """What each label's lengths lie within in a launch with these parameters, for any data."""
+    """What each label's lengths lie within in a launch with these parameters, for any data.
+
+    The `overall` length may leave out last iterations, if they have nothing to put on a tape.
+    """
     ranges = Ranges({**function.bounds, **known})
+    # With nothing known it bounds tapes in a thread's own memory, which no check guards.
+    by_checks = TripCounts(function, known) if known else None
     found: dict[Value, Interval] = {}
     around: dict[Op, Interval] = {}
     for op in ranges.walk(function.body):
         if op.name == "loop":
             low, high = (max(0, n) for n in ranges.interval(op.operands[0]))
             low *= isinstance(op.blocks[0].results[0], Const)
-            fewest, most = around.get(op, (1, 1))
-            found[op.attr.run], found[op.attr.overall] = (low, high), (low * fewest, high * most)
+            busy, (fewest, most) = high, around.get(op, (1, 1))
+            if by_checks and low < high:
+                high = int(max(low, min(high, by_checks.most_started(op))))
+                busy = high if op in around else int(max(low, min(high, by_checks.most_busy(op))))
+            found[op.attr.run], found[op.attr.overall] = (low, high), (low * fewest, busy * most)
             around.update(dict.fromkeys(op.blocks[0].walk(), found[op.attr.overall]))
     return found
 

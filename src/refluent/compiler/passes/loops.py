@@ -7,6 +7,7 @@ loop k < n, carrying j = 0:            s = load scale[0]
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cache
 
@@ -21,15 +22,19 @@ from refluent.compiler.analysis.flow import (
     uses,
 )
 from refluent.compiler.analysis.memory import storage, written
-from refluent.compiler.ir import TRUE, Array, Block, Const, Function, Op, Space, Value
+from refluent.compiler.ir import TAPE, TRUE, Array, Block, Const, Function, Op, Space, Value
 from refluent.compiler.operations import COLLECTIVES
 from refluent.compiler.passes.formulas import load_if_inside, restate
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
+from refluent.compiler.passes.spill import elements_of
 from refluent.compiler.primitives import PRIMITIVES
 
 _FEW_TRIPS = 7
 _MOST_TRIPS_UNROLLED = 32
 _MOST_OPS_UNROLLED = 400
+# For a loop that updates a local array in each turn of another. Unless the array becomes values, a
+# derivative must tape it at every turn, and can keep no checkpoints.
+_MOST_TRIPS_OVER_STATE, _MOST_OPS_OVER_STATE = 64, 2400
 
 
 def in_branches(block: Block) -> Iterator[Op]:
@@ -172,7 +177,7 @@ def _substitute(block: Block, values: dict[Value, Value]) -> None:
 
 def unroll(function: Function) -> Function:
     """Writes out short loops with a constant count, so that small arrays become values."""
-    return _Unrolling(_rereading(function.body)).run(function)
+    return _Unrolling(_rereading(function.body), _over_state(function.body)).run(function)
 
 
 def widths_to_fix(function: Function) -> dict[Value, int]:
@@ -210,15 +215,29 @@ def _rereading(block: Block) -> set[Op]:
     return found
 
 
+def _over_state(block: Block) -> set[Op]:
+    """The loops along a local array that an inner loop both reads and writes."""
+    along: dict[Array, dict[Op, set[str]]] = defaultdict(lambda: defaultdict(set))
+    updated = set()
+    for op, around in nested(block):
+        if around and op.array and op.array.space is Space.LOCAL:
+            names = along[op.array][around[-1]]
+            names.add(op.name)
+            if len(around) > 1 and names >= {"load", "store"}:
+                updated.add(op.array)
+    small = (x for x in updated if x.name != TAPE and elements_of(x, 0) <= _MOST_TRIPS_OVER_STATE)
+    return {loop for array in small for loop in along[array]}
+
+
 def _most_trips(body: Block, rereads: bool) -> int:
     indexes_own = any(op.array and op.array.space is Space.LOCAL for op in body.walk())
     return _MOST_TRIPS_UNROLLED if rereads or indexes_own else _FEW_TRIPS
 
 
 class _Unrolling(Rewriter):
-    def __init__(self, rereading: set[Op]) -> None:
+    def __init__(self, rereading: set[Op], over_state: set[Op]) -> None:
         super().__init__()
-        self.rereading = rereading
+        self.rereading, self.over_state = rereading, over_state
 
     def rewrite(self, op: Op) -> Values:
         results = super().rewrite(op)
@@ -226,11 +245,14 @@ class _Unrolling(Rewriter):
             return results
         loop = self.block.ops[-1]  # With the loops inside it already unrolled.
         (count, *carried), (body,) = loop.operands, loop.blocks
+        most_trips, most_ops = _most_trips(body, op in self.rereading), _MOST_OPS_UNROLLED
+        if op in self.over_state:
+            most_trips, most_ops = _MOST_TRIPS_OVER_STATE, _MOST_OPS_OVER_STATE
         if not (
             isinstance(count, Const)
-            and count.value <= _most_trips(body, op in self.rereading)
+            and count.value <= most_trips
             and body.results[0] == TRUE
-            and count.value * size(body) <= _MOST_OPS_UNROLLED
+            and count.value * size(body) <= most_ops
             and not contains(loop, COLLECTIVES - {"shuffle"})
             and not any(inner.name == "loop" for inner in body.walk())
         ):
