@@ -33,10 +33,12 @@ from refluent.compiler.passes.narrow import narrow
 from refluent.compiler.passes.optimise import has_loops, optimise, tidy
 from refluent.compiler.passes.prefetch import prefetch_loads
 from refluent.compiler.passes.privatise import only_added_to, privatise
+from refluent.compiler.passes.sinking import sink_loads
 from refluent.compiler.passes.software_pipeline import pipeline_loads
 from refluent.compiler.passes.spill import spill
 from refluent.compiler.passes.staging import stage_loads
 from refluent.compiler.passes.stencil_sums import sum_along_rows
+from refluent.compiler.passes.stretches import mark_stretches
 from refluent.compiler.passes.swizzle import swizzle_blocks
 from refluent.compiler.passes.ties import break_ties_alike
 from refluent.compiler.passes.vectorise import vectorise_accesses
@@ -91,7 +93,7 @@ def lower(
     function, arrivals = with_counter(function) if has_grid_barriers(function) else (function, None)
     function = tidy(narrow(function))
     if has_loops(function):
-        function = version_loops(function, target)
+        function = version_loops(mark_stretches(function), target)
         function = prefetch_loads(function) if few_threads else function
         function = use_exchanges(function) if target.contended_atomics else function
     elif target.warps:
@@ -104,6 +106,7 @@ def arrange_accesses(
 ) -> Function:
     """Has threads share their sums and loads, and makes each thread's own accesses wide."""
     if target.warps:
+        function = sink_loads(function)
         summed = sum_within_warps(align_within_warps(reduce_within_blocks(function)))
         function = function if summed is function else optimise(converge(summed))
         function = _then(optimise, stage_loads, function)

@@ -16,6 +16,7 @@ from refluent.compiler.capabilities import GPU
 from refluent.compiler.ir import MOST_THREADS, Const, Function, Hint, Op, Residents, Vectorised
 
 _FEW_FLOATS = 24
+_LARGE_BODY = 400
 
 
 def _roomy_block(kernel: Function) -> int | None:
@@ -29,7 +30,7 @@ def _roomy_block(kernel: Function) -> int | None:
     is_summing = not names.isdisjoint({"ballot", "warp_barrier"})
     loops = [op for op in kernel.body.walk() if op.name == "loop"]
     if is_summing:  # What outer loops hold can wait in local memory, and a copy is brief.
-        loops = [x for x in loops if all(op.name != "loop" for op in x.blocks[0].walk())]
+        loops = [x for x in loops if _does_its_own_work(x)]
         working = (x for x in loops if any(result.type.is_float for result in x.results))
         marks = [op.attr for x in working for op in x.blocks[0].walk()]
     has_vectors = any(isinstance(mark, Vectorised) for mark in marks)
@@ -38,6 +39,12 @@ def _roomy_block(kernel: Function) -> int | None:
     if max(map(_floats_held, loops), default=0) > _FEW_FLOATS:
         return MOST_THREADS // 4
     return MOST_THREADS // 2 if has_vectors else MOST_THREADS
+
+
+def _does_its_own_work(loop: Op) -> bool:
+    """Whether it has no inner loop, or is large and has most of its code outside them."""
+    inner = [bool(around) for _, around in nested(loop.blocks[0])]
+    return not any(inner) or len(inner) - sum(inner) > max(_LARGE_BODY, sum(inner))
 
 
 def _floats_held(loop: Op) -> int:

@@ -125,7 +125,8 @@ def bound_lengths(function: Function, known: Mapping[Value, Interval]) -> dict[V
             busy, (fewest, most) = high, around.get(op, (1, 1))
             if by_checks and low < high:
                 high = int(max(low, min(high, by_checks.most_started(op))))
-                busy = high if op in around else int(max(low, min(high, by_checks.most_busy(op))))
+                taping = 0 if op in around else by_checks.most_busy(op)
+                busy = int(max(low, min(high, taping or high)))
             found[op.attr.run], found[op.attr.overall] = (low, high), (low * fewest, busy * most)
             around.update(dict.fromkeys(op.blocks[0].walk(), found[op.attr.overall]))
     return found

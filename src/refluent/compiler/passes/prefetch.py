@@ -21,6 +21,7 @@ from refluent.compiler.ir import (
 )
 from refluent.compiler.passes.formulas import are_inside, restate
 from refluent.compiler.passes.rewrite import Rewriter, Values
+from refluent.compiler.passes.stretches import ONCE
 
 _SHORT_LOOP = 16  # It looks one turn of the loop around it ahead.
 _OPERATIONS_AHEAD, _DISTANCES = 1024, (4, 32)
@@ -36,7 +37,7 @@ def prefetch_loads(function: Function) -> Function:
         if loop.name != "loop" or loop.attr is Hint.STREAMING:
             continue
         (body,) = loop.blocks
-        if any(op.name == "loop" for op in body.walk()):
+        if any(op.name == "loop" and op.operands[0] != ONCE for op in body.walk()):
             continue
         if not is_short[loop]:
             distance = _OPERATIONS_AHEAD // max(size(body), 1)

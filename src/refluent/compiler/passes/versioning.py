@@ -50,7 +50,7 @@ from refluent.compiler.primitives import PRIMITIVES
 from refluent.compiler.terms import Term
 
 _LARGEST_BODY = 300
-_LARGEST_SWEEP = 2000  # A loop with `scale`s gains more from a copy.
+_LARGEST_SWEEP = 4000  # A loop with `scale`s gains more from a copy.
 _LARGEST_STREAM = 48
 _NEARLY_ZERO = 1e-3
 
