@@ -83,11 +83,13 @@ def main(epochs=12):
 
     network = Network().to(device)
     optimizer = torch.optim.Adam(network.parameters(), lr=0.01)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
     for _ in range(epochs):
         for batch in torch.randperm(len(images), device=device).split(64)[:-1]:
             optimizer.zero_grad()
             F.cross_entropy(network(images[batch]), labels[batch]).backward()
             optimizer.step()
+        schedule.step()
 
     with torch.no_grad():
         accuracy = (network(test_images).argmax(1) == test_labels).float().mean().item()

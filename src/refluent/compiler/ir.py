@@ -25,6 +25,7 @@ from refluent.compiler.errors import GENERATED, Position, describe
 
 WARP = 32
 MOST_THREADS = 1024  # In a block.
+LEAST_SHARED_BYTES = 48 * 1024  # What a block can have on every GPU.
 TAPE = "<tape>"  # The name of every tape, which no array of a user's can have.
 
 

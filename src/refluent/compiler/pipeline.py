@@ -43,6 +43,7 @@ from refluent.compiler.passes.swizzle import swizzle_blocks
 from refluent.compiler.passes.ties import break_ties_alike
 from refluent.compiler.passes.vectorise import vectorise_accesses
 from refluent.compiler.passes.versioning import version_loops, version_whole
+from refluent.compiler.passes.warp_copies import without_atomics
 from refluent.compiler.passes.warp_sums import sum_within_warps
 from refluent.compiler.passes.whiles import count_whiles
 
@@ -98,7 +99,9 @@ def lower(
         function = use_exchanges(function) if target.contended_atomics else function
     elif target.warps:
         function = version_whole(function, target)
-    return replace(flatten(function), limbs=limbs, spilled=spilled, arrivals=arrivals)
+    return replace(
+        flatten(without_atomics(function)), limbs=limbs, spilled=spilled, arrivals=arrivals
+    )
 
 
 def arrange_accesses(

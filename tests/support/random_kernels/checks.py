@@ -23,9 +23,11 @@ from refluent.compiler.errors import DerivativeError, RaceError
 from refluent.compiler.interpreter import races
 from refluent.compiler.passes import (
     outer_products,
+    sinking,
     software_pipeline,
     staging,
     stencil_sums,
+    stretches,
     versioning,
 )
 from refluent.simt import differentiation, executable, privatisation, taping
@@ -76,6 +78,7 @@ def check(program, device, seed, only=None):
     With two in three, every loop keeps checkpoints, and has too few slots for them all. With half,
     launches leave residuals, and loops that write try plain products and meet a NaN on the way.
     With a third, no stencil becomes a gather. With half, outer products use groups of four lanes.
+    With half, all loads of shared memory sink. With three in seven, short stretches are versioned.
     `only` names the one stage to run after the interpreter's.
     """
     as_gpu = seed % 2 and torch.device(device).type == "cpu"
@@ -96,6 +99,8 @@ def check(program, device, seed, only=None):
         mock.patch.object(software_pipeline, "SMALLEST_BODY", 1 if seed % 5 < 2 else 48),
         mock.patch.multiple(taping, **FEW_CHECKPOINTS) if seed // 2 % 3 else nullcontext(),
         mock.patch.object(outer_products, "LARGEST_GROUP", 4) if seed // 2 % 2 else nullcontext(),
+        mock.patch.object(sinking, "MOST_HELD", 1) if seed // 4 % 2 else nullcontext(),
+        mock.patch.object(stretches, "FEWEST_PRODUCTS", -1000) if seed % 7 < 3 else nullcontext(),
         _without_gathers() if seed % 3 == 1 else nullcontext(),
         leaving_residuals() if seed // 6 % 2 else nullcontext(),
         _meeting_nans() if seed // 12 % 2 else nullcontext(),

@@ -1,4 +1,4 @@
-"""Whole kernels of four kinds, whose optimisations almost any other statement would prevent."""
+"""Whole kernels of five kinds, whose optimisations almost any other statement would prevent."""
 
 import torch
 from support.random_kernels.program import NUMBERS, Argument, Launch, Program
@@ -6,7 +6,8 @@ from support.random_kernels.statements import under
 
 
 def idiom(random):
-    launch, arguments, lines = random.choice((_table, _table, _lattice, _ray, _stencil))(random)
+    kinds = _table, _table, _lattice, _ray, _stencil, _recurrence, _recurrence
+    launch, arguments, lines = random.choice(kinds)(random)
     header = f"def kernel({', '.join((*(x.name for x in arguments), *NUMBERS))}):"
     source = "\n".join(("@simt.jit", *under(header, lines), ""))
     may_race = "syncthreads" in source  # Its gradient is then compared with finite differences.
@@ -58,7 +59,8 @@ def _lattice(random):
     ]
     random.shuffle(step)
     lines = ["b, u = simt.blockIdx.x, simt.threadIdx.x"]
-    lines += under("for d in range(many):", [*step[0], *step[1]])
+    count = random.choice(("many", "picks[b] + 6"))
+    lines += under(f"for d in range({count}):", [*step[0], *step[1]])
     lines.append(f"result[b, u] = table[b, {random.randint(1, 5)}, 7 - u]")
     arguments = [
         Argument("weights", (5, 7), active=True),
@@ -67,6 +69,51 @@ def _lattice(random):
         Argument("result", (2, 7)),
     ]
     return Launch((2,), (7,)), arguments, lines
+
+
+def _recurrence(random):
+    """Each thread has a vector of state, and the block shares each step's coefficients."""
+    width, size = random.choice((7, 32, 64)), random.choice((3, 7, 7, 20))
+    size, columns = min(size, width), random.choice((2, 9))
+    step = [
+        "simt.syncthreads()",
+        *under(f"if t < {size}:", ["row[t] = weights[s, t]"]),
+        "simt.syncthreads()",
+        "v, total = inputs[b, s, t], 0.0",
+        *under(
+            f"for j in range({size}):",
+            [
+                "total += 0.2 * row[j] * state[j]",
+                f"state[j] = 0.5 * state[j] * row[j] + 0.4 * v * row[(j + {width // 32}) % {size}]",
+            ],
+        ),
+    ]
+    if random.random() < 0.6:  # A tile that is changed in place, or carried over, and then read.
+        each, sometimes = f"for j in range({columns}):", random.choice(("(s + j) % 3", "j", "True"))
+        fill = under(each, [f"tile[t, j] {random.choice(('=', '=', '+='))} v * row[j % {size}]"])
+        change = under(f"if {sometimes}:", ["tile[t, j] = math.sin(tile[t, j] + total)"])
+        step += [*fill, *under(each, change), "simt.syncthreads()"]
+        step += under(each, [f"total += 0.1 * v * tile[(t + {random.randint(0, 1)}) % {width}, j]"])
+    if width % 32 == 0 and random.random() < 0.5:
+        step.append("total *= 1 + math.sin(simt.shfl_xor_sync(-1, total, 3))")
+    count = random.choice(("n", "picks[b]", "picks[b]", "picks[0]"))
+    lines = [
+        "b, t = simt.blockIdx.x, simt.threadIdx.x",
+        f"row = simt.shared.array({size}, weights.dtype)",
+        f"tile = simt.shared.array(({width}, {columns}), weights.dtype)",
+        f"state = simt.local.array({size}, weights.dtype)",
+        *under(f"for j in range({size}):", ["state[j] = 0.1 * j"]),
+    ]
+    if any("+= v" in line for line in step):
+        lines += under(f"for j in range({columns}):", ["tile[t, j] = 0.0"])
+    lines += under(f"for s in range({count}):", [*step, "result[b, s, t] = math.sin(total)"])
+    arguments = [
+        Argument("weights", (9, size), active=True),
+        Argument("inputs", (2, 9, width), active=random.random() < 0.8),
+        Argument("picks", (2,), is_float=False),
+        Argument("result", (2, 9, width)),
+    ]
+    return Launch((2,), (width,)), arguments, lines
 
 
 def _ray(random):

@@ -46,7 +46,7 @@ class TripCounts:
         )
 
     def _busy(self, loop: Op, block: Block) -> float:
-        if any(op.name == "shuffle" or self._changes(op) for op in block.ops):
+        if any(map(self._changes, block.ops)):
             return self._stopped(loop, block)
         inner = max((self._busy(loop, x) for op in block.ops for x in op.blocks), default=0)
         return min(inner, self._stopped(loop, block))

@@ -35,6 +35,7 @@ from refluent.compiler.dtypes import F64, I32, I64, U64, DType
 from refluent.compiler.errors import DerivativeError, Position, describe
 from refluent.compiler.ir import (
     BLOCK_SIZE,
+    LEAST_SHARED_BYTES,
     SHARED_BYTES,
     WARP,
     Array,
@@ -76,7 +77,6 @@ _RACED = _SHARED | _MIXED
 _KINDS = ("load", "update", "float", *ATOMICS)
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # For multiplicative hashing.
 _ELEMENT_BITS = 44
-_MOST_SHARED_BYTES = 48 * 1024  # What every GPU has. Tags that would not fit go to global memory.
 _MOST_QUOTED = 6
 _WARP_BARRIERS = frozenset({"warp_barrier", "ballot"})  # A shuffle orders no memory, as in CUDA.
 
@@ -278,7 +278,8 @@ class _Tagging(Rewriter):
         shared = [x for x in check.function.arrays() if x.space is Space.SHARED]
         dynamic = [x.dtype.itemsize for x in shared if x.is_dynamic]
         self.dynamic_unit = min(dynamic, default=1)
-        self.room = _MOST_SHARED_BYTES - sum(_elements(x) * x.dtype.itemsize for x in shared)
+        # Tags that would not fit go to global memory.
+        self.room = LEAST_SHARED_BYTES - sum(_elements(x) * x.dtype.itemsize for x in shared)
         self.tags: dict[tuple[Hashable, _Level], Array] = {}
         self.in_global: dict[Array, Array] = {}
         for op in check.rivals:

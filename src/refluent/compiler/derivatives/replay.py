@@ -33,7 +33,7 @@ class Memory:
     - What the kernel never writes, or has not written yet, is loaded from the input.
     - What it never writes again is loaded from the first run's copy.
     - A tile that a loop fills anew in each iteration is filled again.
-    - Anything else is kept on a tape, as are the results of shuffles.
+    - Anything else is kept on a tape.
 
     If the first run `is_launch`, it has no copies, and only its tapes outlast it.
     """
@@ -74,9 +74,9 @@ class Memory:
         return {op for op in ops if self.needs_tape(op) and direct[op.result]}
 
     def needs_tape(self, op: Op) -> bool:
-        if op.name == "load":
-            return not (op in self.early or op in self.late or op.array in self.tiles)
-        return op.name == "shuffle"
+        if op.name == "load" and op.array in self.tiles:
+            return op in self.tiles[op.array].unfinished
+        return op.name == "load" and not (op in self.early or op in self.late)
 
     def source(self, op: Op) -> Array:
         return op.array if op in self.early else self.copies.get(op.array, op.array)
@@ -192,9 +192,9 @@ class Recomputation(Rewriter):
             return self.like(op, self.all_new(op.operands), self.tiles[op.array])
         if op.name == "load" and not self.memory.needs_tape(op):
             return self.like(op, self.all_new(op.operands), self.memory.source(op))
-        if op.array is not None or op.name == "shuffle":
+        if op.array is not None:
             return [zero(result.type) for result in op.results]  # Only a `keep` uses these.
-        if op.name in COLLECTIVES:
+        if op.name in COLLECTIVES and op.name != "shuffle":
             name = "barrier" if op.name == "grid_barrier" else op.name  # Only tiles are written.
             op = replace(op, name=name, attr=self.shared_copies(self.filling))
         return super().rewrite(op)

@@ -1,6 +1,7 @@
 """Finds the shared and local arrays that a derivative can fill again, and need not tape.
 
-A *tile* is used in one loop alone, its home, where each iteration first stores and then loads.
+A *tile* is used in one loop alone, its home, where each iteration first stores and then loads. What
+it loads before its last store must still be taped.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import reduce
 from typing import NamedTuple
 
 from refluent.compiler.analysis.flow import contains, defined_in, nested, reachable, unchecked
@@ -20,10 +22,12 @@ class Tile(NamedTuple):
     """`leftovers` is each thread's share of the elements, or 0 if none outlasts an iteration.
 
     Where an iteration may store fewer than the one before, the rest are part of the loop's state.
+    The `unfinished` loads are those that a store of the same iteration can follow.
     """
 
     home: Op
     leftovers: int
+    unfinished: frozenset[Op]
 
 
 def find_tiles(function: Function) -> Iterator[tuple[Array, Tile]]:
@@ -32,24 +36,25 @@ def find_tiles(function: Function) -> Iterator[tuple[Array, Tile]]:
         if op.array is not None and op.array.space is not Space.GLOBAL and not op.array.is_dynamic:
             accesses[op.array].append((op, loops))
     for array, found in accesses.items():
-        names = [op.name for op, _ in found]
-        stores = names.count("store")
-        if not 0 < stores < len(names) or {*names[stores:]} != {"load"}:
+        around = reduce(_common, (loops for _, loops in found))
+        if not around or {op.name for op, _ in found} != {"load", "store"}:
             continue
-        around = _common(found[stores - 1][1], found[stores][1])
-        if not around or any(loops[: len(around)] != around for _, loops in found):
+        last = max(k for k, (op, _) in enumerate(found) if op.name == "store")
+        finished = {op: x for op, x in found[last + 1 :] if _common(x, found[last][1]) == around}
+        if not finished:
             continue
+        unfinished = frozenset(op for op, _ in found if op.name == "load" and op not in finished)
         if array.space is Space.LOCAL:
             filled = set(_filled(around[-1].blocks[0], array))
-            if all(_region(op, loops[len(around) :]) in filled for op, loops in found[stores:]):
-                yield array, Tile(around[-1], 0)
+            if all(_region(op, loops[len(around) :]) in filled for op, loops in finished.items()):
+                yield array, Tile(around[-1], 0, unfinished)
         elif not contains(around[-1], BLOCK_COLLECTIVES):  # Else the block may not keep in step.
             continue
         elif _stores_alike(around[-1].blocks[0], array, _changing(function, around)):
-            yield array, Tile(around[-1], 0)
+            yield array, Tile(around[-1], 0, unfinished)
         elif len(around) == 1 and (block := function.fixed_block()):
             elements = math.prod(size.value for size in array.shape)  # type: ignore[attr-defined]
-            yield array, Tile(around[0], math.ceil(elements / math.prod(block)))
+            yield array, Tile(around[0], math.ceil(elements / math.prod(block)), unfinished)
 
 
 def _common(first: tuple[Op, ...], second: tuple[Op, ...]) -> tuple[Op, ...]:

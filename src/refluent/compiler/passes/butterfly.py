@@ -90,6 +90,7 @@ class Butterfly:
     ) -> None:
         self.b, self.tables, self.free, self.taken, self.lanes = b, tables, free, taken, Lanes(b)
         self.restated: dict[Value, Value] = {}
+        self.apart: list[Op] = []  # The atomics in which no two lanes can add to one element.
         lane, group = self.lanes.lane, sum(1 << k for k in range(WARP) if not k & ~free)
         self.is_here = {flag: self.is_in(mask) for flag, mask in votes.items()}
         mates = b.term(Const(I64, group)) << (lane & ~free & ALL_LANES)
@@ -169,8 +170,13 @@ class Butterfly:
         is_due = self.by_lane(owners, lambda x: self.present[x.flag].value).cast(I32).ne(0)
         is_due &= self.is_among([k for k, x in enumerate(owners) if x])
 
+        places = [tuple(addresses[x]) for x in owners if x]
+        bases = {tuple(base for base, _ in place) for place in places}
+
         def add() -> None:
             b.atomic("add", array, indices, total.value)
+            if self.free == ALL_LANES and len(bases) == 1 and len({*places}) == len(places):
+                self.apart.append(b.block.ops[-1])
 
         b.branch(is_due.value, add)
 

@@ -18,21 +18,22 @@ from functools import partial
 from refluent.compiler.analysis.memory import plain_sums, storage
 from refluent.compiler.builder import Builder
 from refluent.compiler.dtypes import F32, F64, I32, I64, DType
-from refluent.compiler.ir import TRUE, Array, Const, Function, Op, Space, Value
+from refluent.compiler.ir import LEAST_SHARED_BYTES, TRUE, Array, Const, Function, Op, Space, Value
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
 from refluent.compiler.passes.spill import block_memory, elements_of, place_in
+from refluent.compiler.passes.staging import shared_room
+from refluent.compiler.passes.warp_copies import WARP_COPIES
 
 _LIMB_BITS = 32
 _FRACTION_BITS = {F32: 23, F64: 52}
 _LEAST_EXPONENT = {F32: -149, F64: -1074}
 LIMBS = {F32: 9, F64: 66}
-_MOST_SHARED_BYTES = 48 * 1024  # With the limbs. Those that do not fit go to global memory.
 
 
 def exactly_summable(function: Function) -> set[Array]:
     """The arrays that are added to, and have no other atomics but a derivative's exchanges."""
     sums = plain_sums(function)
-    found = {op.array for op in sums if op.array.dtype in LIMBS}
+    found = {op.array for op in sums if op.array.dtype in LIMBS and op.array.name != WARP_COPIES}
     homes = {storage(array): array for array in found}
     for op in function.body.walk():
         if op.array and (home := homes.get(storage(op.array))):
@@ -48,24 +49,18 @@ def sum_exactly(function: Function) -> tuple[Function, dict[Array, Array]]:
     Those of a global array must start at zero, and the launch must then add their `total` to it.
     """
     limbs, summable = {}, exactly_summable(function)
-    room = _MOST_SHARED_BYTES - sum(map(_shared_bytes, function.arrays()))
-    for array in sorted((x for x in function.arrays() if x in summable), key=_shared_bytes):
+    room = shared_room(function, LEAST_SHARED_BYTES)  # Limbs beyond it go to global memory.
+    for array in (x for x in function.arrays() if x in summable):
         shape = Const(I64, LIMBS[array.dtype]), *array.shape
         own = Array(array.name, I64, shape, array.space, large=array.space is Space.GLOBAL)
         if array.space is Space.SHARED:
-            room -= _shared_bytes(array) * LIMBS[array.dtype] * I64.itemsize / array.dtype.itemsize
-            own = own if room >= 0 else block_memory(array, I64)
+            size = elements_of(array, 0) * LIMBS[array.dtype] * I64.itemsize
+            own, room = (own, room - size) if size < room else (block_memory(array, I64), room)
         limbs[array] = own
     added = {own: x for x, own in limbs.items() if own.space is Space.GLOBAL}
     pitches = [size for own, x in added.items() if x.space is Space.SHARED for size in own.shape]
     params = (*function.params, *added, *pitches)
     return replace(_Exact(limbs).run(function), params=params), added
-
-
-def _shared_bytes(array: Array) -> float:
-    if array.space is not Space.SHARED:
-        return 0
-    return math.inf if array.is_dynamic else elements_of(array, 0) * array.dtype.itemsize
 
 
 def total(b: Builder, dtype: DType, limb: Callable[[Value], Value]) -> Value:

@@ -53,10 +53,10 @@ def stage_loads(function: Function) -> Function:
     return converge(staging.run(function)) if staging.tiles else function
 
 
-def shared_room(function: Function) -> float:
+def shared_room(function: Function, limit: int = _MOST_SHARED_BYTES) -> float:
     """The bytes of shared memory that a pass may add, on any GPU."""
     own = (array for array in function.arrays() if array.space is Space.SHARED)
-    return _MOST_SHARED_BYTES - sum(map(_bytes, own))
+    return limit - sum(map(_bytes, own))
 
 
 def _bytes(array: Array) -> float:

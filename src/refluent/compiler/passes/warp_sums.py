@@ -37,6 +37,7 @@ from refluent.compiler.passes.optimise import tidy
 from refluent.compiler.passes.outer_products import OuterProduct, outer_products
 from refluent.compiler.passes.promote import promote, variable
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
+from refluent.compiler.passes.warp_copies import copy_for_warps
 from refluent.compiler.terms import Term
 
 _FEWEST_LANES = 8  # That share an address, for this to pay.
@@ -57,7 +58,7 @@ def sum_within_warps(function: Function) -> Function:
     sums = _WarpSums(function, sites)
     function = sums.run(function)
     function.body.ops[:0] = sums.tables.prologue.block.ops
-    return promote(function)
+    return promote(copy_for_warps(function, sums.apart))
 
 
 def _sites(function: Function) -> dict[Op, int]:
@@ -138,6 +139,7 @@ class _WarpSums(Rewriter):
         self.seen = {storage(op.array) for op in accesses}
         self.carried = {x for op in function.body.walk() for b in op.blocks for x in b.params[1:]}
         self.waiting: list[Waiting] = []
+        self.apart: set[Op] = set()  # See `Butterfly`.
         self.flag: Array | None = None  # Of the block that is being written.
         self.is_crossing = False  # Whether that is a branch that the waiting adds will outlast.
         self.is_common = cache(self._is_common)
@@ -219,7 +221,9 @@ class _WarpSums(Rewriter):
                 # A lane may add for another, which sees its own accesses in their order.
                 is_seen = any(storage(x.site.array) in self.seen for x in adds)
                 self.emit("warp_barrier") if is_seen else None
-                Butterfly(self, self.tables, free, taken, votes).add(adds)
+                butterfly = Butterfly(self, self.tables, free, taken, votes)
+                butterfly.add(adds)
+                self.apart.update(butterfly.apart)
                 self.emit("warp_barrier") if is_seen else None
             sides = by_all, Block()
             self.branch(
