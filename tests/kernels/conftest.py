@@ -14,3 +14,16 @@ def summing(request, device, monkeypatch):
 
     monkeypatch.setattr(executable, "lower", lower_as_for_a_gpu)
     monkeypatch.setattr(privatisation, "takes_copies", lambda target: True)
+
+
+@pytest.fixture
+def gradients(monkeypatch):
+    """Collects the IR of new derivatives."""
+    found, make = [], executable.Executable.__init__
+
+    def spy(self, function, *arguments):
+        make(self, function, *arguments)
+        found.extend([function] * any(x.shadow_of for x in function.arrays()))
+
+    monkeypatch.setattr(executable.Executable, "__init__", spy)
+    return found

@@ -16,20 +16,6 @@ from refluent.compiler.capabilities import GPU
 from refluent.compiler.derivatives import overwriting
 from refluent.compiler.pipeline import arrange_accesses
 from refluent.simt import differentiation, privatisation, taping
-from refluent.simt.executable import Executable
-
-
-@pytest.fixture
-def gradients(monkeypatch):
-    """Collects the IR of new derivatives."""
-    found, make = [], Executable.__init__
-
-    def spy(self, function, *arguments):
-        make(self, function, *arguments)
-        found.extend([function] * any(x.shadow_of for x in function.arrays()))
-
-    monkeypatch.setattr(Executable, "__init__", spy)
-    return found
 
 
 def attention(width):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from functools import cached_property
 from itertools import product
 
 from refluent.compiler.analysis.flow import contains
@@ -71,11 +72,15 @@ class Races:
     """Compares accesses in pairs. `function` must be converged."""
 
     def __init__(self, function: Function, ownership: Ownership) -> None:
-        self._ownership, self._lockstep = ownership, Lockstep(function)
+        self._function, self._ownership = function, ownership
         self._after, self._before = _Phases(function.body, 1), _Phases(function.body, -1)
         repeats = Repeats(function, ownership)
         self.updates = repeats.updates
         self._implied = repeats.rereads.union(repeats.updates.values())
+
+    @cached_property
+    def _lockstep(self) -> Lockstep:
+        return Lockstep(self._function)
 
     def rivals(
         self, accesses: Sequence[Op], matters: Callable[[Op, Op], bool]

@@ -15,8 +15,11 @@ from collections.abc import Iterator, Mapping
 from refluent.compiler.analysis.flow import nested, producer, unchecked
 from refluent.compiler.analysis.intervals import Interval
 from refluent.compiler.analysis.memory import storage, written
-from refluent.compiler.analysis.ranges import Ranges, extremes
+from refluent.compiler.analysis.ranges import Linear, combine, extremes
+from refluent.compiler.dtypes import I64
 from refluent.compiler.ir import FOREVER, Array, Block, Builtin, Const, Function, Op, Value
+
+_DEEPEST_INDEX = 6
 
 
 class TripCounts:
@@ -27,10 +30,9 @@ class TripCounts:
         self._sizes = {n for x in function.params if isinstance(x, Array) for n in x.shape}
         self._changing = written(function.body)
         self._limits: dict[tuple[Op, Op], int] = {}  # By a check, and a loop around it.
-        ranges, around = Ranges(function.bounds), dict(nested(function.body))
-        for op in ranges.walk(function.body):
-            if op.name == "check" and op.attr.required and around[op]:
-                self._limits |= {(op, x): n for x, n in self._passed(op, around[op], ranges)}
+        for op, around in nested(function.body):
+            if op.name == "check" and op.attr.required and around:
+                self._limits |= {(op, x): n for x, n in self._passed(op, around)}
 
     def most_started(self, loop: Op) -> float:
         """How many iterations one run of the loop can start."""
@@ -54,7 +56,7 @@ class TripCounts:
     def _changes(self, op: Op) -> bool:
         return op.array is not None and storage(op.array) in self._changing
 
-    def _passed(self, check: Op, loops: tuple[Op, ...], ranges: Ranges) -> Iterator[tuple[Op, int]]:
+    def _passed(self, check: Op, loops: tuple[Op, ...]) -> Iterator[tuple[Op, int]]:
         """Loops, each with the number of its first iteration in which the check cannot pass."""
         if not (tested := producer(check.operands[1], "below")):
             return
@@ -62,8 +64,21 @@ class TripCounts:
         if not (isinstance(size, Const) or (size in self._sizes and size in self._known)):
             return
         length = size.value if isinstance(size, Const) else self._known[size][1]
-        form, numbers = ranges.form(unchecked(index)), {x.blocks[0].params[0]: x for x in loops}
+        form, numbers = _form(unchecked(index)), {x.blocks[0].params[0]: x for x in loops}
         if all(x is None or isinstance(x, Builtin) or (x in numbers and form[x] > 0) for x in form):
             least = extremes(form, self._known | dict.fromkeys(numbers, (0, FOREVER.value)))[0]
             for number in numbers.keys() & form.keys():
                 yield numbers[number], max(0, (length - 1 - least) // form[number] + 1)
+
+
+def _form(value: Value, depth: int = _DEEPEST_INDEX) -> Linear:
+    """Unlike `Ranges`, it ignores overflow, which comes long after the first failure."""
+    if isinstance(value, Const):
+        return {None: value.value}
+    if value.op and value.type is I64 and depth and value.op.name in ("add", "sub", "mul"):
+        a, b = (_form(x, depth - 1) for x in value.op.operands)
+        if value.op.name != "mul":
+            return combine(a, b, 1 if value.op.name == "add" else -1)
+        if b.keys() == {None}:
+            return combine({}, a, b[None])
+    return {value: 1}

@@ -32,8 +32,8 @@ from refluent.compiler.primitives import PRIMITIVES
 _FEW_TRIPS = 7
 _MOST_TRIPS_UNROLLED = 32
 _MOST_OPS_UNROLLED = 400
-# For a loop that updates a local array in each turn of another. Unless the array becomes values, a
-# derivative must tape it at every turn, and can keep no checkpoints.
+# For the loops along a thread's state. Unless that becomes values, a derivative must tape it at
+# every turn, and can keep no checkpoints.
 _MOST_TRIPS_OVER_STATE, _MOST_OPS_OVER_STATE = 64, 2400
 
 
@@ -216,17 +216,24 @@ def _rereading(block: Block) -> set[Op]:
 
 
 def _over_state(block: Block) -> set[Op]:
-    """The loops along a local array that an inner loop both reads and writes."""
-    along: dict[Array, dict[Op, set[str]]] = defaultdict(lambda: defaultdict(set))
-    updated = set()
+    """The loops along a small local array that outlasts the turns of a loop around them.
+
+    An inner loop updates such an array, or only reads it.
+    """
+    along: dict[Array, set[Op]] = defaultdict(set)
+    inner: dict[Array, dict[Op, set[str]]] = defaultdict(lambda: defaultdict(set))
     for op, around in nested(block):
-        if around and op.array and op.array.space is Space.LOCAL:
-            names = along[op.array][around[-1]]
-            names.add(op.name)
-            if len(around) > 1 and names >= {"load", "store"}:
-                updated.add(op.array)
-    small = (x for x in updated if x.name != TAPE and elements_of(x, 0) <= _MOST_TRIPS_OVER_STATE)
-    return {loop for array in small for loop in along[array]}
+        if around and op.array and op.array.space is Space.LOCAL and op.array.name != TAPE:
+            along[op.array].add(around[-1])
+            if len(around) > 1:
+                inner[op.array][around[-1]].add(op.name)
+    return {
+        loop
+        for array, kinds in inner.items()
+        if elements_of(array, 0) <= _MOST_TRIPS_OVER_STATE
+        if {"load", "store"} in kinds.values() or all(x == {"load"} for x in kinds.values())
+        for loop in along[array]
+    }
 
 
 def _most_trips(body: Block, rereads: bool) -> int:

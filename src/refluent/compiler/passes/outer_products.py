@@ -109,7 +109,9 @@ def outer_products(function: Function, sites: Collection[Op]) -> Iterator[OuterP
                 length = min(WARP, 1 << len(members).bit_length() - 1)
                 chosen, members = dict(members[:length]), members[length:]
                 held[loop] += length * size
-                if held[loop] <= _MOST_BYTES_HELD and threads.value * size <= room:
+                # A derivative that overflows shared memory moves some of it to global memory.
+                fits = threads.value * size <= room or next(iter(chosen)).array.shadow_of
+                if held[loop] <= _MOST_BYTES_HELD and fits:
                     room -= threads.value * size
                     vector = list(chosen.values())
                     loops = around[next(iter(chosen))]

@@ -46,11 +46,13 @@ from refluent.compiler.ir import (
 from refluent.compiler.operations import COLLECTIVES, WRITES
 from refluent.compiler.passes.initialise import for_each_element
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
+from refluent.compiler.passes.stretches import ONCE
 from refluent.compiler.primitives import PRIMITIVES
 from refluent.compiler.terms import Term
 
 _LARGEST_BODY = 300
 _LARGEST_SWEEP = 4000  # A loop with `scale`s gains more from a copy.
+_LARGEST_WHOLE = 2000
 _LARGEST_STREAM = 48
 _NEARLY_ZERO = 1e-3
 
@@ -65,10 +67,12 @@ def version_loops(function: Function, target: Capabilities) -> Function:
 
 def version_whole(function: Function, target: Capabilities) -> Function:
     """A function without loops tries plain products too, as the body of a loop that runs once."""
-    if size(function.body) > _LARGEST_SWEEP or plain_sums(function):  # Atomics would be the limit.
+    if size(function.body) > _LARGEST_WHOLE or plain_sums(function):  # Atomics would be the limit.
+        return function
+    if not any(op.name == "scale" for op in function.body.walk()):
         return function
     b = Rewriter()
-    b.repeat(Const(I32, 1), lambda _: b.inline(function.body))
+    b.repeat(ONCE, lambda _: b.inline(function.body))
     if not plain_products(b.block.ops[0], ()).products:
         return function
     return _Versioning(function, target, is_whole=True).run(replace(function, body=b.block))
