@@ -103,7 +103,7 @@ def test_a_state_that_lanes_share_tapes_no_shuffle(device, gradients):
         return torch.stack(states).view(-1, 8, 4).sum(2).sin().repeat_interleave(4, 1)
 
     check_derivatives(writing(scan[1, 32]), plain, doubles(9, 32), doubles(32), device=device)
-    assert len(tapes_of(gradients[0])) == 1
+    assert len(tapes_of(gradients[0])) <= 2  # The state's, and with checkpoints that of a span.
 
 
 @pytest.mark.usefixtures("summing", "_taping")
@@ -163,7 +163,7 @@ def test_lengths_from_data_are_bounded_by_the_arrays(device):
         check_derivatives(launched_lattice, plain_lattice, *inputs, device=device, smooth=False)
 
 
-@pytest.mark.usefixtures("_never_counting", "_taping")
+@pytest.mark.usefixtures("_never_counting")
 @pytest.mark.parametrize("start", [0, 2, -3])
 def test_a_scan_as_long_as_its_rows_allow(start, device):
     @simt.jit
@@ -188,6 +188,19 @@ def test_a_scan_as_long_as_its_rows_allow(start, device):
     with pytest.raises(IndexError):
         run(doubles(3, 40).to(device).requires_grad_(), (ends + 9).to(device))
         simt.synchronize()
+
+
+def test_a_long_table_does_not_make_a_short_loops_journal_long(device):
+    @simt.jit
+    def enqueue(weights, counts, end, queue):
+        for k in range(counts[simt.grid(1)]):
+            queue[simt.atomic.add(end, 0, 1)] = weights[k] ** 2
+
+    weights = torch.ones(4000, device=device, requires_grad=True)
+    counts, queue = torch.full((256,), 2, device=device), torch.zeros(512, device=device)
+    enqueue[2, 128](weights, counts, counts.new_zeros(1), queue)
+    assert sum(x.nbytes for x in queue.grad_fn.saved_tensors) < 2**17
+    assert torch.autograd.grad(queue.sum(), weights)[0][:3].tolist() == [512, 512, 0]
 
 
 def test_a_graph_serves_other_lengths(gpu):

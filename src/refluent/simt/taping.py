@@ -11,6 +11,7 @@ from typing import NamedTuple
 from refluent import runtime
 from refluent.compiler.analysis.flow import contains, nested
 from refluent.compiler.analysis.intervals import Interval
+from refluent.compiler.analysis.trip_counts import TripCounts
 from refluent.compiler.analysis.uniformity import IN_WARP, variations
 from refluent.compiler.derivatives import Derived, Family
 from refluent.compiler.derivatives.checkpoints import FEWEST_SLOTS, MOST_LOCAL_BYTES, Checkpointing
@@ -44,8 +45,9 @@ FEWEST_ITERATIONS, MOST_RESIDUALS = {"cuda": 2**20, "cpu": 2**16}, 1
 # tapes stay in a cache, and residuals do not.
 FEWEST_SPARED = {"cuda": 0, "cpu": 5}
 _NEW_CACHE_LINE = 16  # What a load counts as, where a thread goes down a column.
-# Up to this many bytes for each thread, a bound on the tapes is used without counting.
-_MOST_BYTES_UNCOUNTED = 2**16
+# Up to this many bytes for each thread, a bound on the tapes is used without counting. One
+# that rests on the arrays' lengths may be far too large, and is held to a multiple of their bytes.
+_MOST_BYTES_UNCOUNTED, _MOST_TIMES_GIVEN = 2**16, 2
 _MOST_REMEMBERED = 1024
 
 
@@ -79,7 +81,8 @@ class Taping:
             return slots
         known, key = self._remembered(layout, unknown)
         if key not in known:
-            known[key] = self.bounded(layout, slots)
+            # Each of a few loops may have taken all the room, in place of keeping checkpoints.
+            known[key] = self.bounded(layout, slots, 4 * _room(self.call) / _sharing(self.call))
         if (lengths := known[key]) is None and count:
             counting = self.family.counting(unknown)
             lengths = dict(zip(unknown, count(counting), strict=True))
@@ -87,14 +90,24 @@ class Taping:
                 known[key] = lengths
         return None if lengths is None else lengths | slots
 
-    def bounded(self, layout: TapeLayout, slots: Scalars) -> Scalars | None:
-        """Lengths for the tapes that follow from sizes and integers alone, and waste little."""
-        bounds = _launch_bounds(self.call, self.family)
-        lengths = {x: bounds[x][1] for x in layout.lengths if x not in slots}
-        exact = all(bounds[x][0] == length for x, length in lengths.items())
-        size = bytes_per_thread(layout, lengths | dict.fromkeys(slots, 0))
-        is_small = size <= _MOST_BYTES_UNCOUNTED or size * _sharing(self.call) <= _room(self.call)
-        return lengths if exact or is_small else None
+    def bounded(self, layout: TapeLayout, slots: Scalars, spare: float = 0) -> Scalars | None:
+        """Lengths for the tapes that follow from sizes and integers alone, and waste little.
+
+        Each thread may have `spare` bytes in any case.
+        """
+        call, unknown = self.call, [x for x in layout.lengths if x not in slots]
+
+        def size(bounds: dict[Value, Interval]) -> int:
+            lengths = {x: bounds[x][1] for x in unknown}
+            return bytes_per_thread(layout, lengths | dict.fromkeys(slots, 0))
+
+        bounds = _launch_bounds(call, self.family)
+        is_modest = (
+            all(bounds[x][0] == bounds[x][1] for x in unknown)
+            or size(bounds) <= max(spare, _MOST_TIMES_GIVEN * _bytes_given(call) / _launched(call))
+            or size(_launch_bounds(call, self.family, by_checks=False)) <= _MOST_BYTES_UNCOUNTED
+        )
+        return {x: bounds[x][1] for x in unknown} if is_modest else None
 
     def residual_launch(self) -> Callable[[Tensors], Tensors] | None:
         """What runs the kernel and gives its residuals, if they are worth their memory."""
@@ -108,10 +121,9 @@ class Taping:
             return None
         if (lengths := self.lengths(layout := resumed.residuals.layout)) is None:
             return None
-        threads = plan.geometry.blocks * math.prod(plan.geometry.corner)
         room = min(MOST_RESIDUALS * _bytes_given(self.call), MOST_TAPE_ELEMENTS)
         size = bytes_per_thread(layout, lengths)
-        if threads * size > room or work < size * FEWEST_SPARED[plan.device.type]:
+        if _launched(self.call) * size > room or work < size * FEWEST_SPARED[plan.device.type]:
             return None
         return partial(self._leave, resumed.residuals, lengths)
 
@@ -153,20 +165,28 @@ def _room(call: BoundLaunch) -> float:
 
 def _sharing(call: BoundLaunch) -> int:
     """How many threads share that room."""
-    geometry = call.plan.geometry
-    return math.prod(geometry.corner) * (geometry.blocks if call.plan.device.type == "cuda" else 1)
+    blocks = 1 if call.plan.device.type == "cuda" else call.plan.geometry.blocks
+    return _launched(call) // max(1, blocks)
 
 
-def _launch_bounds(call: BoundLaunch, family: Family) -> dict[Value, Interval]:
+def _launched(call: BoundLaunch) -> int:
+    return max(1, call.plan.geometry.blocks * math.prod(call.plan.geometry.corner))
+
+
+def _launch_bounds(
+    call: BoundLaunch, family: Family, by_checks: bool = True
+) -> dict[Value, Interval]:
     """What each label's lengths lie within, as far as sizes and integers tell."""
     known = {x: (int(n), int(n)) for x, n in call.scalars.items() if x.type.is_integer}
-    return bound_lengths(family.kernel, known | call.plan.geometry.bounds())
+    known |= call.plan.geometry.bounds()
+    return bound_lengths(
+        family.kernel, known, TripCounts(family.kernel, known) if by_checks else None
+    )
 
 
 def _long_loops(call: BoundLaunch, family: Family, plain: Derived) -> _LongLoops:
     place, found = call.plan.device.type, _LongLoops({}, {})
     threads, room, bounds = _sharing(call), _room(call), _launch_bounds(call, family)
-    launched = call.plan.geometry.blocks * math.prod(call.plan.geometry.corner)
     state_bytes: Counter[Value] = Counter()
     for array in plain.tapes:
         state_bytes[array.shape[0]] += width_of(array) * array.dtype.itemsize
@@ -185,7 +205,7 @@ def _long_loops(call: BoundLaunch, family: Family, plain: Derived) -> _LongLoops
         affordable = MOST_BYTES[place] // (4 * (size + 4) * threads)
         slots = max(USUAL_SLOTS[0], min(affordable, USUAL_SLOTS[1]))
         # With the root of twice the spans, none is run more than twice to reach it.
-        likely = most if most // span * size * launched <= _bytes_given(call) else fewest
+        likely = most if most // span * size * _launched(call) <= _bytes_given(call) else fewest
         slots = max(
             slots, math.isqrt(2 * likely // span) + 2, min(4 * affordable, likely // span + 1)
         )

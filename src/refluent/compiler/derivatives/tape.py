@@ -108,14 +108,14 @@ class _Marking(Rewriter):
         return results
 
 
-def bound_lengths(function: Function, known: Mapping[Value, Interval]) -> dict[Value, Interval]:
+def bound_lengths(
+    function: Function, known: Mapping[Value, Interval], by_checks: TripCounts | None = None
+) -> dict[Value, Interval]:
     """What each label's lengths lie within in a launch with these parameters, for any data.
 
-    The `overall` length may leave out last iterations, if they have nothing to put on a tape.
+    `by_checks` narrows them, and then `overall` may leave out last iterations that tape nothing.
     """
     ranges = Ranges({**function.bounds, **known})
-    # With nothing known it bounds tapes in a thread's own memory, which no check guards.
-    by_checks = TripCounts(function, known) if known else None
     found: dict[Value, Interval] = {}
     around: dict[Op, Interval] = {}
     for op in ranges.walk(function.body):

@@ -45,14 +45,14 @@ class _Marking(Rewriter):
         if block not in self.bodies:
             return super().inline(block, *arguments)
         self.bind(block.params, arguments)
-        end = 0
+        parts = *(Block(ops=[op]) for op in block.ops), Block(results=block.results)
+        last_uses, end = {x: time for time, part in enumerate(parts) for x in uses(part)}, 0
         for is_boundary, group in groupby(block.ops, lambda op: contains(op, _BOUNDARIES)):
             ops = list(group)
             end += len(ops)
             if is_boundary:
                 self.bodies.update(x for op in ops if op.name == "if" for x in op.blocks)
-            later = set(uses(Block(ops=block.ops[end:], results=block.results)))
-            given = [x for op in ops for x in op.results if x in later]
+            given = [x for op in ops for x in op.results if last_uses.get(x, 0) >= end]
             if is_boundary or not self.pays(ops, given):
                 self.rewrite_all(ops)
             else:
