@@ -29,14 +29,14 @@ _MOST_SEARCHED = 4  # Nodes before this one.
 MOST_ADDENDS = 8
 
 
-class Sharing(NamedTuple):
+class Handover(NamedTuple):
     """The places of a launch's operands whose gradients it may hand on, and can add to."""
 
     givers: tuple[int, ...] = ()
     takers: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, launch: Differentiation, operands: Sequence[Array]) -> Sharing:
+    def of(cls, launch: Differentiation, operands: Sequence[Array]) -> Handover:
         plan = launch.call.plan
         large = {
             place: x
@@ -75,7 +75,7 @@ def hand_on(node: Any, gradients: list[Tensor | None], received: dict[int, Hande
     if not earlier or node.is_hooked or not private.is_run_plainly(node):
         return
     waiting = {}
-    for place in node.launches.sharing.givers:
+    for place in node.launches.handover.givers:
         addends = received[place].addends + 1 if place in received else 1
         if edges[place][0] is not None and addends < MOST_ADDENDS:
             waiting[edges[place]] = place, addends
@@ -87,7 +87,7 @@ def hand_on(node: Any, gradients: list[Tensor | None], received: dict[int, Hande
             searched.append(taker)
             theirs = taker.next_functions
             earlier += [x for x, _ in theirs if type(x) is kind]
-            for slot in taker.launches.sharing.takers:
+            for slot in taker.launches.handover.takers:
                 if theirs[slot] in waiting:
                     place, addends = waiting.pop(theirs[slot])
                     if _takes(taker, slot, gradients[place], addends):

@@ -19,7 +19,7 @@ from refluent.runtime.codegen import generate
 from refluent.runtime.replay import Replayed
 from refluent.runtime.script import Attempt, Script, listed
 from refluent.simt import accumulation, bridge, history, readers
-from refluent.simt.accumulation import Handed, Sharing
+from refluent.simt.accumulation import Handed, Handover
 from refluent.simt.call import BoundLaunch
 from refluent.simt.differentiation import Differentiation, run_with_notes
 from refluent.simt.members import Multilinear, evaluate
@@ -40,10 +40,10 @@ class InPlace:
         self.plan, self.active = plan, active
         self.operands = [*plan.outputs, *(x for x in active if x not in plan.outputs)]
         self.needed: Sequence[Array] = ()
-        self.sharing = Sharing()
+        self.handover = Handover()
         if active:
             launch = Differentiation(BoundLaunch(plan, leaves), active)
-            self.needed, self.sharing = launch.needed_inputs, Sharing.of(launch, self.operands)
+            self.needed, self.handover = launch.needed_inputs, Handover.of(launch, self.operands)
         places = plan.number_places
         # `attempt` has looked at the tensors' layouts already.
         self.forward = Replayed(self._run, places, generate=lambda x, _: generate(x, None))
@@ -211,7 +211,7 @@ class _Node(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Any) -> tuple[torch.Tensor | None, ...]:
         received = accumulation.receive(ctx)
         gradients = ctx.launches.gradients(ctx, incoming, received)
-        if ctx.launches.sharing.givers:
+        if ctx.launches.handover.givers:
             accumulation.hand_on(ctx, gradients, received)
         return tuple(gradients)
 
