@@ -90,7 +90,7 @@ class Butterfly:
     ) -> None:
         self.b, self.tables, self.free, self.taken, self.lanes = b, tables, free, taken, Lanes(b)
         self.restated: dict[Value, Value] = {}
-        self.apart: list[Op] = []  # The atomics in which no two lanes can add to one element.
+        self.apart: list[Op] = []  # Atomics among which no two lanes can add to one element.
         lane, group = self.lanes.lane, sum(1 << k for k in range(WARP) if not k & ~free)
         self.is_here = {flag: self.is_in(mask) for flag, mask in votes.items()}
         mates = b.term(Const(I64, group)) << (lane & ~free & ALL_LANES)
@@ -170,7 +170,7 @@ class Butterfly:
         is_due = self.by_lane(owners, lambda x: self.present[x.flag].value).cast(I32).ne(0)
         is_due &= self.is_among([k for k, x in enumerate(owners) if x])
 
-        places = [tuple(addresses[x]) for x in owners if x]
+        places = [tuple(place) for x, place in addresses.items() if x.site.array is array]
         bases = {tuple(base for base, _ in place) for place in places}
 
         def add() -> None:
