@@ -21,7 +21,7 @@ from refluent.compiler.ir import TRUE, Block, Const, Function, Op, Value
 from refluent.compiler.operations import BLOCK_COLLECTIVES
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
 
-FEWEST_PRODUCTS = 24  # More than the values that it gives, each of which is tested.
+FEWEST_PRODUCTS = 24  # Besides two for each value that it gives, which must be tested.
 ONCE = Const(I32, 1)
 _BOUNDARIES = BLOCK_COLLECTIVES | {"loop"}
 
@@ -61,7 +61,7 @@ class _Marking(Rewriter):
 
     def pays(self, ops: list[Op], given: Values) -> bool:
         loop = Op("loop", (ONCE,), blocks=(Block((Value(I32),), ops, (TRUE,)),))
-        return len(plain_products(loop, self.sums).products) >= FEWEST_PRODUCTS + len(given)
+        return len(plain_products(loop, self.sums).products) >= FEWEST_PRODUCTS + 2 * len(given)
 
     def once(self, ops: list[Op], given: Values) -> None:
         body = Block(ops=ops, results=(TRUE, *given))
