@@ -327,11 +327,17 @@ class _Trial:
             except DerivativeError as error:
                 assert "data race" in str(error), error
                 return "agreed, race refused"
-            differences = self.differences(self.run_for_gradients)
+            differences, again = (self.differences(self.run_for_gradients) for _ in range(2))
+            for name in self.inactive_outputs():  # A race there may end another way each time.
+                differences[name] *= differences[name] == again[name]
             actual, _ = _dot(gradients, self.direction)
             expected, size = _dot(self.cotangents, differences)
             torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5 * (1 + size))
         return "agreed, race harmless"
+
+    def inactive_outputs(self):
+        """Those that have no tangent in Python, if that ran to the end."""
+        return [name for name, x in getattr(self, "tangents", {}).items() if not x.any()]
 
     def check(self, stages):
         """Each stage puts its results in the place of Python's, for later ones to compare with."""
