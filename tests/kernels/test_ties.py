@@ -102,3 +102,13 @@ def test_a_weight_of_zero_makes_a_lone_kink(device):
     w.requires_grad_()
     elementwise(lambda x, w: max(x, 0) + abs(w * x))(x, w).sum().backward()
     assert w.grad.tolist() == [0, 0]
+
+
+def test_pieces_of_a_product_agree_when_either_factor_is_zero(device):
+    def gated(x, w):
+        return max(x * w, 0) + log1p(exp(-abs(x * w))) + max(x, 0) ** 2
+
+    def plain(x, w):
+        return F.softplus(x * w) + x.relu() ** 2
+
+    check_derivatives(elementwise(gated), plain, *points(), device=device, smooth=False)

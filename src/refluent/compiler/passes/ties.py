@@ -17,7 +17,7 @@ So each is first solved for the plainest numbers that decide it, here `x` and 0.
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
@@ -45,11 +45,13 @@ def break_ties_alike(function: Function) -> Function:
     pairs = {op: pair for op in function.body.walk() if (pair := _side(op))}
     known = {frozenset(pair): False for pair in pairs.values()}
     known |= {frozenset(pair): True for op, pair in pairs.items() if op.name != "abs"}
-    pinned = {frozenset(pair) for op, pair in pairs.items() if not _is_free(op)}
+    # Choices about one product must agree whichever of its factors is zero, so they stay together.
+    counts = Counter(map(frozenset, pairs.values()))
     groups: dict[frozenset[Value], dict[Op, Pair]] = defaultdict(dict)
     factors: dict[Op, Values] = {}
     for op, pair in pairs.items():
-        pair, factors[op] = (pair, ()) if frozenset(pair) in pinned else _unscaled(pair, known)
+        may_move = _is_free(op) and counts[frozenset(pair)] == 1
+        pair, factors[op] = _unscaled(pair, known) if may_move else (pair, ())
         groups[frozenset(pair)][op] = pair
     agrees: dict[Op, bool] = {}
     for sides in groups.values():
