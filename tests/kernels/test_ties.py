@@ -112,3 +112,33 @@ def test_pieces_of_a_product_agree_when_either_factor_is_zero(device):
         return F.softplus(x * w) + x.relu() ** 2
 
     check_derivatives(elementwise(gated), plain, *points(), device=device, smooth=False)
+
+
+PRODUCTS = {
+    "bound last": lambda z, beta: max(z, 0) + log1p(exp(-abs(beta * z))) / abs(beta),
+    "bound first": lambda z, beta: max(0, z) + log1p(exp(-abs(beta * z))) / abs(beta),
+    "by the minimum": lambda z, beta: z - min(0, z) + log1p(exp(-abs(z * beta))) / abs(beta),
+    "commuted": lambda z, b: (max(0, abs(b) * z) + log1p(exp(-abs(z * abs(b))))) / abs(b),
+}
+OTHER_CHOICES = {
+    "the first factor": (lambda x, w: max(x, 0) ** 2, lambda x, w: x.relu() ** 2),
+    "the other side": (lambda x, w: min(0, x) ** 2, lambda x, w: (-x).relu() ** 2),
+    "both factors": (
+        lambda x, w: min(x, 0) ** 2 + max(0, w) ** 2,
+        lambda x, w: (-x).relu() ** 2 + w.relu() ** 2,
+    ),
+}
+
+
+@pytest.mark.parametrize("other", OTHER_CHOICES)
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_pieces_of_a_scaled_product_beside_choices_about_its_factors(name, other, device):
+    softplus, (choice, plain_choice) = simt.jit(PRODUCTS[name]), OTHER_CHOICES[other]
+    choice = simt.jit(choice)
+
+    def plain(x, w, beta):
+        return F.softplus(beta.abs() * x * w) / beta.abs() + plain_choice(x, w)
+
+    run = elementwise(lambda x, w, beta: softplus(x * w, beta) + choice(x, w))
+    beta = torch.tensor([-2.0, 0.5]).double().repeat_interleave(16)
+    check_derivatives(run, plain, *points().repeat(1, 2), beta, device=device, smooth=False)

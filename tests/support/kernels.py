@@ -64,13 +64,13 @@ def check_derivatives(run, reference, *inputs, device, smooth=True, tolerance=1e
 
 
 def elementwise(function):
-    """Runs a device function of one or two numbers on each element."""
+    """Runs a device function of some numbers on each element."""
     function = simt.jit(function)
 
     @simt.jit
     def apply(inputs, y):
         i = simt.grid(1)
-        y[i] = function(inputs[0][i]) if len(inputs) == 1 else function(inputs[0][i], inputs[1][i])
+        y[i] = function(*[x[i] for x in inputs])
 
     def run(*inputs):
         y = torch.empty_like(inputs[0])

@@ -17,15 +17,15 @@ So each is first solved for the plainest numbers that decide it, here `x` and 0.
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice
+from typing import NamedTuple
 
 from refluent.compiler.analysis.flow import producer
 from refluent.compiler.ir import Const, Function, Op, Value
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
 from refluent.compiler.primitives import sign
+from refluent.compiler.terms import Term
 
 Pair = tuple[Value, Value]  # The first counts as the greater.
 
@@ -38,30 +38,39 @@ _INCREASING = {
     "sqrt": (1, 1),
     "sigmoid": (0, 0.5),
 }
-_MOST_STEPS = 16  # In solving one choice, and the factors of one product that are tried.
+_MOST_STEPS = 16  # In solving one choice.
+_DEEPEST_FACTOR = 6
+
+
+class _Lean(NamedTuple):
+    """The side that a tie between a pair goes to: 1 for its first, and -1 for its second.
+
+    A product that is compared with zero leans as its zero factor does, times the sign of its other
+    factor. `factors` holds both. Where they settle nothing it is `own`, which may be 0 for neither.
+    """
+
+    own: int
+    factors: tuple[tuple[_Lean, Value], ...] = ()
 
 
 def break_ties_alike(function: Function) -> Function:
     pairs = {op: pair for op in function.body.walk() if (pair := _side(op))}
-    known = {frozenset(pair): False for pair in pairs.values()}
-    known |= {frozenset(pair): True for op, pair in pairs.items() if op.name != "abs"}
-    # Choices about one product must agree whichever of its factors is zero, so they stay together.
-    counts = Counter(map(frozenset, pairs.values()))
-    groups: dict[frozenset[Value], dict[Op, Pair]] = defaultdict(dict)
-    factors: dict[Op, Values] = {}
-    for op, pair in pairs.items():
-        may_move = _is_free(op) and counts[frozenset(pair)] == 1
-        pair, factors[op] = _unscaled(pair, known) if may_move else (pair, ())
-        groups[frozenset(pair)][op] = pair
-    agrees: dict[Op, bool] = {}
-    for sides in groups.values():
-        fixed = {side for op, side in sides.items() if not _is_free(op)}
-        first = next((side for op, side in sides.items() if op.name != "abs"), None)
-        if first and len(fixed) <= 1:
-            chosen = fixed.pop() if fixed else first
-            agrees |= {x: side == chosen for x, side in sides.items() if _is_free(x)}
-    changes = {op: x for op, x in agrees.items() if op.name == "abs" or factors[op] or not x}
-    return _Breaking(changes, factors).run(function) if changes else function
+    fixed = {pair for op, pair in pairs.items() if not _is_free(op)}
+    firsts = {frozenset(pair): pair for op, pair in reversed(pairs.items()) if op.name != "abs"}
+
+    def lean_of(pair: Pair, depth: int = 0) -> _Lean | None:
+        if pair in fixed or pair[::-1] in fixed:
+            own = (pair in fixed) - (pair[::-1] in fixed)
+            return _Lean(own) if own else None
+        first = firsts.get(frozenset(pair))
+        own = (first == pair) - (first == pair[::-1])
+        both = _by_factors(pair) if depth < _DEEPEST_FACTOR else ()
+        factors = tuple((lean, other) for x, other in both if (lean := lean_of(x, depth + 1)))
+        return _Lean(own, factors) if own or factors else None
+
+    leans = {op: lean for op, pair in pairs.items() if _is_free(op) and (lean := lean_of(pair))}
+    changes = {op: lean for op, lean in leans.items() if op.name == "abs" or lean != _Lean(1)}
+    return _Breaking(changes).run(function) if changes else function
 
 
 def _side(op: Op) -> Pair | None:
@@ -111,18 +120,8 @@ def _undone(value: Value, level: float) -> Pair | None:
     return None
 
 
-def _unscaled(pair: Pair, known: dict[frozenset[Value], bool]) -> tuple[Pair, Values]:
-    """Where a product is compared with zero, a `known` choice may be about one of its factors.
-
-    Gives that choice, as it is if the other factors are positive, and those others. `known` says
-    whether more than `abs` makes each choice, and such a one is preferred.
-    """
-    found = (x for x in islice(_by_factors(pair), _MOST_STEPS) if frozenset(x[0]) in known)
-    return max(found, key=lambda x: (bool(x[1]), known[frozenset(x[0])], len(x[1])))
-
-
-def _by_factors(pair: Pair, *others: Value) -> Iterator[tuple[Pair, Values]]:
-    yield pair, others
+def _by_factors(pair: Pair) -> Iterator[tuple[Pair, Value]]:
+    """Where a product is compared with zero, that comparison of each factor, with the other."""
     nothing = zero(pair[0].type)
     if nothing not in pair:
         return
@@ -130,8 +129,7 @@ def _by_factors(pair: Pair, *others: Value) -> Iterator[tuple[Pair, Values]]:
     product = pair[0] if is_above else pair[1]
     both = producer(product, "mul")
     for x, other in filter(None, (both, both[::-1], producer(product, "div"))):
-        inner = _solved(x, nothing) if is_above else _solved(nothing, x)
-        yield from _by_factors(inner, *others, other)
+        yield _solved(x, nothing) if is_above else _solved(nothing, x), other
 
 
 def _is_free(op: Op) -> bool:
@@ -142,21 +140,27 @@ def _is_free(op: Op) -> bool:
 
 
 class _Breaking(Rewriter):
-    def __init__(self, agrees: dict[Op, bool], factors: dict[Op, Values]) -> None:
+    def __init__(self, leans: dict[Op, _Lean]) -> None:
         super().__init__()
-        self.agrees, self.factors = agrees, factors
+        self.leans = leans
 
     def rewrite(self, op: Op) -> Values:
-        if op not in self.agrees:
+        if op not in self.leans:
             return super().rewrite(op)
-        if not self.factors[op]:
-            return (self.taking(op, self.agrees[op]),)
-        # A negative factor swaps the sides. With one of zero, this is a tie of its own.
-        first, *others = (sign(self.term(x)) for x in self.all_new(self.factors[op]))
-        direction = math.prod(others, start=first)
-        same, swapped = (self.taking(op, x) for x in (self.agrees[op], not self.agrees[op]))
+        side = self.side(self.leans[op])
+        if isinstance(side, int):
+            return (self.taking(op, side > 0),)
         (alone,) = super().rewrite(op)
-        return ((direction > 0).select(same, (direction < 0).select(swapped, alone)).value,)
+        same, swapped = self.taking(op, True), self.taking(op, False)
+        return ((side > 0).select(same, (side < 0).select(swapped, alone)).value,)
+
+    def side(self, lean: _Lean) -> Term | int:
+        if not lean.factors:
+            return lean.own
+        # At a tie one factor is zero, which leaves only the term that is about it.
+        first, *rest = (sign(self.term(self.new(y))) * self.side(x) for x, y in lean.factors)
+        total = sum(rest, start=first)
+        return total.ne(0).select(total, lean.own) if lean.own else total
 
     def taking(self, op: Op, its_own_side: bool) -> Value:
         operands = self.all_new(op.operands)
