@@ -20,8 +20,7 @@ from refluent.compiler.builder import Builder
 from refluent.compiler.dtypes import F32, F64, I32, I64, DType
 from refluent.compiler.ir import LEAST_SHARED_BYTES, TRUE, Array, Const, Function, Op, Space, Value
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
-from refluent.compiler.passes.spill import block_memory, elements_of, place_in
-from refluent.compiler.passes.staging import shared_room
+from refluent.compiler.passes.spill import block_memory, elements_of, place_in, shared_room
 from refluent.compiler.passes.warp_copies import WARP_COPIES
 
 _LIMB_BITS = 32

@@ -25,7 +25,7 @@ from refluent.compiler.dtypes import I64
 from refluent.compiler.ir import WARP, Array, Block, Const, Function, Hint, Op, Space, Value
 from refluent.compiler.operations import COLLECTIVES
 from refluent.compiler.passes.rewrite import Values
-from refluent.compiler.passes.staging import shared_room
+from refluent.compiler.passes.spill import shared_room
 from refluent.compiler.terms import Term
 
 SHORTEST_VECTOR = 8

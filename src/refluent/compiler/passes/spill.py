@@ -16,6 +16,7 @@ from refluent.compiler.passes.rewrite import Renaming, Values
 from refluent.compiler.sizes import round_up
 
 ALIGNMENT = 16
+_MOST_SHARED_BYTES = 40 * 1024  # What passes may fill, with the kernel's own arrays.
 
 
 def block_memory(shared: Array, dtype: DType) -> Array:
@@ -32,6 +33,18 @@ def elements_of(shared: Array, dynamic_bytes: int) -> int:
     if shared.is_dynamic:
         return dynamic_bytes // shared.original.dtype.itemsize
     return math.prod(size.value for size in shared.shape if isinstance(size, Const))
+
+
+def bytes_of(array: Array) -> float:
+    """Infinite if only the launch settles its size."""
+    sizes = [x.value if isinstance(x, Const) else math.inf for x in array.shape]
+    return math.prod(sizes) * array.dtype.itemsize
+
+
+def shared_room(function: Function, limit: int = _MOST_SHARED_BYTES) -> float:
+    """The bytes of shared memory that a pass may add, on any GPU."""
+    own = (array for array in function.arrays() if array.space is Space.SHARED)
+    return limit - sum(map(bytes_of, own))
 
 
 def spill(function: Function, room: int, dynamic_bytes: int) -> tuple[Function, dict[Array, Array]]:

@@ -35,6 +35,7 @@ from refluent.compiler.operations import COLLECTIVES
 from refluent.compiler.passes.converge import converge
 from refluent.compiler.passes.formulas import load_if_inside, restate
 from refluent.compiler.passes.rewrite import Rewriter, Values
+from refluent.compiler.passes.spill import bytes_of, shared_room
 from refluent.compiler.terms import Term
 
 FEWEST_THREADS = 64
@@ -42,7 +43,6 @@ FEWEST_TRIPS = 128
 SHORTEST_TILE = 256
 _LARGEST_BODY = 120  # A larger one has enough other work to do while it waits.
 _DEEPEST_FORMULA = 12
-_MOST_SHARED_BYTES = 40 * 1024  # With the kernel's own arrays.
 
 
 def stage_loads(function: Function) -> Function:
@@ -51,17 +51,6 @@ def stage_loads(function: Function) -> Function:
         return function
     staging = _Staging(function, math.prod(block))
     return converge(staging.run(function)) if staging.tiles else function
-
-
-def shared_room(function: Function, limit: int = _MOST_SHARED_BYTES) -> float:
-    """The bytes of shared memory that a pass may add, on any GPU."""
-    own = (array for array in function.arrays() if array.space is Space.SHARED)
-    return limit - sum(map(_bytes, own))
-
-
-def _bytes(array: Array) -> float:
-    sizes = [x.value if isinstance(x, Const) else math.inf for x in array.shape]
-    return math.prod(sizes) * array.dtype.itemsize
 
 
 class _Staging(Rewriter):
@@ -111,9 +100,9 @@ class _Staging(Rewriter):
                 op.result.type.is_float
                 and storage(op.array) not in self.changing
                 and all(self.is_common(x, {*counters, body.params[0]}) for x in op.indices)
-                and _bytes(tile) <= self.room
+                and bytes_of(tile) <= self.room
             ):
-                self.room -= _bytes(tile)
+                self.room -= bytes_of(tile)
                 self.tiles.setdefault(loop, {})[op] = tile
 
     def is_common(self, value: Value, counters: set[Value]) -> bool:

@@ -19,8 +19,7 @@ from refluent.compiler.analysis.uniformity import IN_WARP, joint, variations
 from refluent.compiler.dtypes import I64
 from refluent.compiler.ir import LEAST_SHARED_BYTES, WARP, Array, Const, Function, Op, Space
 from refluent.compiler.passes.rewrite import Renaming, Rewriter, Values, zero
-from refluent.compiler.passes.spill import elements_of
-from refluent.compiler.passes.staging import shared_room
+from refluent.compiler.passes.spill import elements_of, shared_room
 
 WARP_COPIES = "<warp copies>"  # The name of each such array.
 _MOST_WARPS = 4  # A load reads every copy.
@@ -29,7 +28,7 @@ _MOST_WARPS = 4  # A load reads every copy.
 def copy_for_warps(function: Function, apart: Collection[Op]) -> Function:
     """`apart` are the adds whose lanes never meet. They stay atomics until `without_atomics`."""
     warps = math.prod(function.fixed_block() or [0]) // WARP
-    if not (function.has_whole_warps() and warps <= _MOST_WARPS):
+    if not (apart and function.has_whole_warps() and warps <= _MOST_WARPS):
         return function
     variation = variations(function)
 
