@@ -78,6 +78,40 @@ def test_adds_to_adjacent_elements_with_some_lanes_absent(device, dtype, block, 
     assert torch.equal(totals, expected)
 
 
+def deposit_rows(channels):
+    @simt.jit
+    def kernel(places, amounts, totals):
+        i = simt.grid(1)
+        if i < places.size and amounts[i, 0] != 3:
+            for c in range(channels):
+                simt.atomic.add(totals, (places[i], c), amounts[i, c])
+                simt.atomic.add(totals, (places[i] + 1, c), 2 * amounts[i, c])
+
+    return kernel
+
+
+@pytest.mark.parametrize(("channels", "skipped"), [(2, 0), (3, 0), (4, 0), (4, 1), (4, 2), (7, 0)])
+@pytest.mark.parametrize("rows", [5, 200_000])
+def test_adds_to_all_the_channels_of_a_row_at_any_alignment(device, channels, skipped, rows):
+    places = torch.randint(-rows, rows - 1, (20_001,), device=device)
+    amounts = torch.randint(1, 5, (len(places), channels), device=device).float()
+    memory = amounts.new_zeros(skipped + rows * channels + 4)
+    totals = memory[skipped:-4].view(rows, channels)
+    deposit_rows(channels).forall(len(places))(places, amounts, totals)
+    kept, expected = amounts * (amounts[:, :1] != 3), torch.zeros_like(totals)
+    expected.index_add_(0, places % rows, kept).index_add_(0, (places + 1) % rows, 2 * kept)
+    assert torch.equal(totals, expected)
+    assert memory.sum() == expected.sum()
+
+
+def test_a_row_of_channels_takes_one_add():
+    installed_target("sm_90")
+    arguments = torch.ones(9, dtype=torch.int64), torch.ones(9, 4), torch.ones(20, 4)
+    body = deposit_rows(4).compile(*arguments, target="sm_90").source.split("RF_KERNEL void")[-1]
+    assert [line.count(",") for line in body.splitlines() if "rf_add_" in line] == [8, 8]
+    assert "rf_add_rows_of_4" in deposit_rows(4).compile(*arguments).source
+
+
 def test_an_add_does_not_wait_past_a_read(device):
     @simt.jit
     def kernel(places, totals):

@@ -15,9 +15,8 @@ import numpy as np
 
 from refluent.compiler.analysis.memory import polls, storage, written
 from refluent.compiler.analysis.neighbours import (
-    base_and_offset,
+    grouped_adds,
     looks_even,
-    paired_adds,
     with_vectors,
 )
 from refluent.compiler.dtypes import BOOL, F32, F64, I32, I64, U64, DType
@@ -127,8 +126,7 @@ class _Printer:
         waits = any(_may_wait(op, changing) for op in ops)
         self.is_volatile = waits or "fence" in kinds
         self.communicates = self.is_volatile or not kinds.isdisjoint(COLLECTIVES)
-        self.pairs = {} if self.is_volatile else paired_adds(function)
-        self.put_off = set(self.pairs.values())
+        self.groups = {} if self.is_volatile else grouped_adds(function)
 
     def kernel(self) -> str:
         parameters = ["const Faults faults"] if self.check_numbers else []
@@ -264,14 +262,12 @@ class _Printer:
             self.loaded(op, element)
         elif op.name == "store":
             self.write(f"{element} = {self.stored(op)};")
-        elif op in self.pairs:
-            pair = [self.pairs[op], op]
-            low, high = sorted(pair, key=lambda x: base_and_offset(x.operands[0])[1])
-            is_aligned = looks_even(low.operands[0])
-            helper, pair = ("rf_add_channels", [low, high]) if is_aligned else ("rf_add_pair", pair)
-            both = *pair[0].operands, *pair[1].operands
-            self.write(f"{self.call(helper, self.name(array), *both)};")
-        elif op not in self.put_off:
+        elif group := self.groups.get(op):
+            is_aligned = len(group) == 4 or looks_even(group[0].operands[0])
+            helper = "rf_add_channels" if is_aligned else "rf_add_pair"
+            operands = (x for add in group for x in add.operands)
+            self.write(f"{self.call(helper, self.name(array), *operands)};")
+        elif op not in self.groups:
             function = "rf_update" if array.space is Space.LOCAL else "rf_atomic"
             cast = f"({type_name(array.dtype)}*)" if self.is_volatile else ""
             address = f"{cast}&{element}"

@@ -167,6 +167,8 @@ OPERATIONS: dict[str, Operation] = {
     "load_pair": Operation(lambda op, takes, gives: gives == [F32, F32], Effect.READS),
     # (index, four values): adds each one's sum over the lanes, to that element and the next three.
     "add_four": Operation(lambda op, takes, gives: takes[1:] == [F32] * 4, Effect.WRITES),
+    # (index, two or four values): each lane adds its own, to its element and those that follow.
+    "add_rows": Operation(lambda op, takes, gives: set(takes[1:]) == {F32}, Effect.WRITES),
     # (iteration, go on), in the waiting loop that the attribute numbers: lets other gangs run.
     "pause": Operation(lambda op, takes, gives: takes[1:] == [BOOL], Effect.OBSERVED, (int,)),
     # (condition): if it holds, a waiting loop has changed something, so it is no deadlock.

@@ -10,6 +10,7 @@ import torch
 from support.random_kernels.blending import Blending
 from support.random_kernels.expressions import BLOCK, THREAD, WARP, Scope
 from support.random_kernels.idioms import idiom
+from support.random_kernels.lookups import Lookups
 from support.random_kernels.memory import Buffer
 from support.random_kernels.program import NUMBERS, UNUSED_SLOT, Argument, Launch, Program
 from support.random_kernels.statements import SLOTS_PER_THREAD, Statements, names_in, under
@@ -71,10 +72,12 @@ def generate(seed):
     if Random(f"blend in {seed}").random() < 0.15:
         weights["blend"] = sum(weights.values()) / 3
         launch = Random(seed).choice([launch, Launch((1,), (32,))]) if launch.block else launch
+    if Random(f"lookup in {seed}").random() < 0.2:
+        weights["lookup"] = sum(weights.values()) / 4
     return _Kernel(random, launch, weights).program()
 
 
-class _Kernel(Statements, Blending, Vectors, Walks):
+class _Kernel(Statements, Blending, Lookups, Vectors, Walks):
     def program(self):
         dtype = self.pick(torch.float64, torch.float64, torch.float32)
         self.careless = self.chance(0.03)
@@ -83,6 +86,7 @@ class _Kernel(Statements, Blending, Vectors, Walks):
         arguments = self.draw_arguments(buffers)
         arguments += self.draw_lines() if "walk" in self.weights else []
         arguments += self.draw_rows() if "blend" in self.weights else []
+        arguments += self.draw_bank() if "lookup" in self.weights else []
         self.arrays = list(dict.fromkeys(x.name for x in (*arguments, *buffers)))
         lines, scope = self.coordinates()
         start = [line for buffer in buffers for line in self.declare(buffer, scope)]

@@ -187,6 +187,9 @@ class _KernelPrinter(VectorPrinter):
             case "add_four":
                 rest = self.fours(op.operands[1:]), self.mask, self.contended(op.array)
                 self.write(call("rf_add_sums_of_fours", self.place(op), *rest) + ";")
+            case "add_rows":
+                rest = self.fours(op.operands[1:]), self.mask, self.contended(op.array)
+                self.write(self.indexed(op, f"add_rows_of_{len(op.operands) - 1}", *rest) + ";")
             case "store":
                 self.store(op)
             case "atomic" if op.attr == "add" and op.result not in self.used:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Container, Hashable
+from collections.abc import Container, Hashable, Iterator
 
 from refluent.backends.cpu.strides import IRREGULAR, UNIFORM, Strides
-from refluent.compiler.analysis.memory import storage
-from refluent.compiler.analysis.neighbours import base_and_offset
+from refluent.compiler.analysis.neighbours import (
+    adjacent_adds,
+    base_and_offset,
+    by_last,
+    in_groups,
+    row_length,
+)
 from refluent.compiler.dtypes import F32, I32
-from refluent.compiler.ir import Array, Block, Op, Vectorised
+from refluent.compiler.ir import Block, Op, Value, Vectorised
 from refluent.compiler.primitives import PRIMITIVES
 
 _FARTHEST = 64  # How many operations a load may be delayed by.
@@ -67,27 +71,36 @@ def _join(ops: list[Op], earlier: Op, in_order: bool) -> bool:
 
 
 def group_sums(block: Block, strides: Strides, sums: Container[Op]) -> None:
-    """Changes the block in place. Where all lanes add to the same four consecutive elements, the
-    new `add_four` sums the four values over the lanes together, in the place of the last add.
+    """Changes the block in place. It joins adds to consecutive elements, where the last stood.
+
+    Where all lanes add to the same four, `add_four` sums over the lanes. Where each names its own
+    row, as of a table's channels, `add_rows` adds two or four to it at once.
     """
-    waiting: dict[tuple[Array, Hashable], dict[int, Op]] = defaultdict(dict)  # Then by offset.
-    joined: dict[Op, Op | None] = {}
     for op in block.ops:
         for inner in op.blocks:
             group_sums(inner, strides, sums)
-        if op in sums and op.array.dtype is F32 and strides[op.operands[0]] == UNIFORM:
-            base, offset = base_and_offset(op.operands[0], exactly=True)
-            row = waiting[op.array, base]
-            row[offset] = op
-            for start in range(offset - 3, offset + 1):
-                if all(k in row for k in range(start, start + 4)):
-                    four = [row.pop(k) for k in range(start, start + 4)]
-                    operands = four[0].operands[0], *(x.operands[1] for x in four)
-                    joined |= dict.fromkeys(four)
-                    joined[op] = Op("add_four", operands, position=op.position, array=op.array)
-        elif op.name == "load":
-            for key in [key for key in waiting if storage(key[0]) == storage(op.array)]:
-                del waiting[key]
-        elif op.name not in PRIMITIVES and op.name != "check" and op not in sums:
-            waiting.clear()
-    block.ops = [new for op in block.ops if (new := joined.get(op, op))]
+
+    def groups() -> Iterator[list[Op]]:
+        for run in adjacent_adds(block, sums, exactly=True):
+            index, found = run[0].operands[0], in_groups(run, 4)
+            if run[0].array.dtype is F32 and strides[index] == UNIFORM:
+                yield from (group for group in found if len(group) == 4)
+            elif run[0].array.dtype is F32 and _names_rows(index, strides):
+                yield from found
+
+    def joined(op: Op, group: list[Op]) -> Op:
+        index = group[0].operands[0]
+        name = "add_four" if strides[index] == UNIFORM else "add_rows"
+        values = (add.operands[1] for add in group)
+        return Op(name, (index, *values), position=op.position, array=op.array)
+
+    found = by_last(block, groups())
+    staying = (op for op in block.ops if found.get(op, True))
+    block.ops = [joined(op, found[op]) if op in found else op for op in staying]
+
+
+def _names_rows(index: Value, strides: Strides) -> bool:
+    """Rows that partly overlap would be slow: a load would wait for the last lane's store."""
+    base, _ = base_and_offset(index, exactly=True)
+    length = row_length(base, lambda term: strides[term] == UNIFORM)
+    return strides[index].step not in (0, 1) and length != 1

@@ -124,6 +124,13 @@ template <class Index> RF_INLINE void rf_add_channels(float* array, Index i, flo
   if (j == i + 1 && u64(array + i) % 8 == 0) atomicAdd((float2*)(array + i), make_float2(x, y));
   else atomicAdd(array + i, x), atomicAdd(array + j, y);
 }
+
+template <class Index>
+RF_INLINE void rf_add_channels(float* array, Index i, float x, Index j, float y, Index k, float z, Index l, float w) {
+  if (j == i + 1 && k == i + 2 && l == i + 3 && u64(array + i) % 16 == 0)
+    atomicAdd((float4*)(array + i), make_float4(x, y, z, w));
+  else atomicAdd(array + i, x), atomicAdd(array + j, y), atomicAdd(array + k, z), atomicAdd(array + l, w);
+}
 #endif
 
 RF_INLINE void rf_prefetch(const void* address) {

@@ -119,3 +119,9 @@ template <class T, class Index, class Wide>
 RF_INLINE void rf_add_channels(T* array, Index i, Wide x, Index j, Wide y) {
   rf_add_pair(array, i, x, j, y);
 }
+
+template <class T, class Index, class Wide>
+RF_INLINE void rf_add_channels(T* array, Index i, Wide x, Index j, Wide y, Index k, Wide z, Index l, Wide w) {
+  rf_add_channels(array, i, x, j, y);
+  rf_add_channels(array, k, z, l, w);
+}

@@ -53,3 +53,23 @@ RF_INLINE void rf_add_sums_of_fours(f32 *place, rf_fours x, vbool mask, bool con
     typedef f32 four __attribute__((vector_size(16), aligned(4), may_alias));
     *(four *)place += (four){sums[0], sums[1], sums[2], sums[3]};
 }
+
+// for I in i32 i64; N in 2 4
+// Lanes outside the mask add zeros to the array's first elements, which exist if any lane's do.
+RF_ACCESS void rf_add_rows_of_$N_vf32_v$I(f32 *array, v$I index, rf_fours x, vbool mask,
+                                          bool contended) {
+    if (RF_UNLIKELY(contended)) {
+#pragma GCC unroll 4
+        for (int k = 0; k < $N; k++) rf_add_each_vf32_v$I(array + k, index, x.at[k], mask);
+        return;
+    }
+#pragma GCC unroll 4
+    for (int k = 0; k < $N; k++) x.at[k] = rf_keep_vf32(mask, x.at[k]);
+    rf_fours rows = rf_transpose_fours(x);
+    index = rf_keep_v$I(mask, index);
+    RF_THROUGH_MEMORY(index);
+    RF_THROUGH_MEMORY(rows);
+    typedef f32 row __attribute__((vector_size(4 * $N), aligned(4), may_alias));
+#pragma GCC unroll 16
+    RF_EACH_LANE *(row *)(array + RF_LANE($I, index, lane)) += *(row *)RF_FOUR(rows, lane);
+}
