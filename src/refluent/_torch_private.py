@@ -8,6 +8,7 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -311,13 +312,25 @@ def noting_hooks(function: Any) -> Any:
 
 
 def _references(gradients: Sequence[Any]) -> list[tuple[int, ...] | None]:
-    def count(x: Any) -> tuple[int, ...]:
-        storage = torch._C._storage_Use_Count(storage_identity(x))
-        return sys.getrefcount(x), x._use_count(), storage
+    """No variable here names a gradient while it is counted, as a debugger would hold it too."""
 
-    plain = [type(x) is torch.Tensor and not is_batched_gradient(x) for x in gradients]
-    pairs = zip(plain, range(len(gradients)), strict=True)
-    return [count(gradients[k]) if ok and not gradients[k].is_sparse else None for ok, k in pairs]
+    def count(k: int) -> tuple[int, ...]:
+        storage = torch._C._storage_Use_Count(storage_identity(gradients[k]))
+        return sys.getrefcount(gradients[k]), gradients[k]._use_count(), storage
+
+    plain = [
+        type(x) is torch.Tensor and not (is_batched_gradient(x) or x.is_sparse) for x in gradients
+    ]
+    return [count(k) if is_plain else None for k, is_plain in enumerate(plain)]
+
+
+def _calling_convention() -> int:
+    """How often a call holds its argument. It can change while Dynamo watches Python's frames."""
+
+    def count(*arguments: object) -> int:
+        return sys.getrefcount(arguments[0])
+
+    return count(*[object()])
 
 
 class _Probe(torch.autograd.Function):
@@ -335,12 +348,15 @@ class _Probe(torch.autograd.Function):
 
 
 @functools.cache
-def _references_of_unshared() -> Any:
-    found: list[Any] = []
-    with torch.enable_grad(), outside_transforms():
-        x = torch.zeros((), device="cpu", requires_grad=True)
+def _references_of_unshared(convention: int) -> Any:
+    def probe() -> Any:
+        x, found = torch.zeros((), device="cpu", requires_grad=True), list[Any]()
         torch.autograd.grad(_Probe.apply(_Probe.apply(x, found), found), x)
-    return found[-1]
+        return found[-1]
+
+    # A new thread has none of the caller's modes, which might hold on to the gradient.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(probe).result()
 
 
 def vector_jacobian_product(
@@ -358,9 +374,11 @@ def vector_jacobian_product(
     )
 
 
-def are_unshared(incoming: Sequence[Any]) -> list[bool]:
+def are_unshared(ctx: Any, incoming: Sequence[Any]) -> list[bool]:
     """Which of a `backward(ctx, *incoming)` method's gradients it may change in place."""
-    counts, alone = _references(incoming), _references_of_unshared()
+    if not is_run_plainly(ctx):
+        return [False] * len(incoming)
+    counts, alone = _references(incoming), _references_of_unshared(_calling_convention())
     return [
         n == alone and x.is_contiguous() and not x.storage_offset() and not is_implicit(x)
         for x, n in zip(incoming, counts, strict=True)

@@ -1,12 +1,14 @@
 """Launches over a batch, and over the steps of a history, cost no more than their work."""
 
 import math
+import sys
 
 import pytest
 import torch
 from torch.func import grad, jacfwd, jacrev, vmap
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from refluent import simt
+from refluent import _torch_private, simt
 from refluent.compiler.errors import DerivativeError
 from refluent.simt import history
 from refluent.simt.executable import Executable
@@ -144,8 +146,52 @@ def test_a_history_has_the_loop_s_derivatives(style, device, small_histories):
     torch.testing.assert_close(derivatives(style, x, gains), derivatives("plain", x, gains))
 
 
+class Keeping(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.results = []
+
+    def __torch_dispatch__(self, function, types, arguments, named=None):
+        self.results.append(function(*arguments, **named or {}))
+        return self.results[-1]
+
+
+def while_debugging(run):
+    def read_variables(frame, *_):
+        dict(frame.f_locals)
+        return read_variables
+
+    before = sys.gettrace()
+    sys.settrace(read_variables)
+    try:
+        run()
+    finally:
+        sys.settrace(before)
+
+
+def while_keeping_results(run):
+    with Keeping():
+        run()
+
+
+SURROUNDINGS = {
+    "eager": lambda run: run(),
+    "compiled": lambda run: torch.compile(lambda: run(), backend="eager")(),
+    "debugged": while_debugging,
+    "in a mode": while_keeping_results,
+}
+
+
+@pytest.fixture(params=SURROUNDINGS)
+def first_pass(request, small_histories):
+    """The first backward pass through a history learns what an unshared gradient is like."""
+    _torch_private._references_of_unshared.cache_clear()
+    x = torch.rand(9, requires_grad=True)
+    SURROUNDINGS[request.param](simulate("index", x, torch.rand(40)).square().sum().backward)
+
+
 @pytest.mark.parametrize("style", ["index", "slices", "two kernels"])
-def test_a_history_is_not_copied_for_each_step(style, small_histories):
+def test_a_history_is_not_copied_for_each_step(style, first_pass):
     x, gains = torch.rand(512, requires_grad=True), torch.rand(100)
 
     def step():
@@ -158,10 +204,11 @@ def test_a_history_is_not_copied_for_each_step(style, small_histories):
     assert allocated < 40 * x.nbytes * len(gains)
 
 
-def test_a_gradient_that_something_else_holds_is_left_alone(device, small_histories):
+@pytest.mark.parametrize("later", SURROUNDINGS)
+def test_a_gradient_that_something_else_holds_is_left_alone(later, device, first_pass):
     x, gains = torch.rand(9, device=device, requires_grad=True), torch.rand(40, device=device)
     kept = []
     u = simulate("index", x, gains, lambda u: u.register_hook(lambda g: kept.extend([g, g + 0])))
     seed = torch.ones_like(u)
-    u.backward(seed)
+    SURROUNDINGS[later](lambda: u.backward(seed))
     assert torch.equal(*kept) and bool((seed == 1).all())

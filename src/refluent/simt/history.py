@@ -105,12 +105,12 @@ class _Node(torch.autograd.Function):
     @staticmethod
     @private.never_compiled
     def backward(ctx: Any, *incoming: Any) -> tuple[Tensor | None, ...]:
-        are_ours = private.are_unshared(incoming)
+        are_ours = private.are_unshared(ctx, incoming)
         launches, buffers = ctx.launches, []
         for x, is_ours, (shape, dtype, device) in zip(incoming, are_ours, ctx.blanks, strict=True):
             if x is None:
                 x = torch.zeros(shape, dtype=dtype, device=device)
-            elif not is_ours or torch.is_grad_enabled():
+            elif not is_ours:
                 x = x.to_dense().clone(memory_format=torch.contiguous_format)
             buffers.append(x)
         outputs = ctx.parts[: len(launches.plan.outputs)]
