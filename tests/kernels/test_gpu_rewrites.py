@@ -104,6 +104,23 @@ def test_adds_to_all_the_channels_of_a_row_at_any_alignment(device, channels, sk
     assert memory.sum() == expected.sum()
 
 
+@pytest.mark.parametrize("name", ["uint8", "int8", "uint32", "int32"])
+def test_channels_whose_indices_wrap_round_are_not_adjacent(name, device):
+    narrow, bits = getattr(simt, name), torch.iinfo(getattr(torch, name)).bits
+
+    @simt.jit
+    def kernel(places, totals):
+        for c in range(4):
+            simt.atomic.add(totals, narrow(places[simt.grid(1)] * 4 + 2 + c), 1.0 + c)
+
+    places = torch.arange(0 if name == "uint32" else -1, 63) + (1 << bits - 2)
+    totals, expected = torch.zeros(256, device=device), torch.zeros(256)
+    kernel.forall(len(places))(places.to(device), totals)
+    for c in range(4):
+        expected.index_add_(0, (places * 4 + 2 + c) % 256, torch.full((len(places),), 1.0 + c))
+    assert torch.equal(totals.cpu(), expected)
+
+
 def test_a_row_of_channels_takes_one_add():
     installed_target("sm_90")
     arguments = torch.ones(9, dtype=torch.int64), torch.ones(9, 4), torch.ones(20, 4)
