@@ -25,6 +25,11 @@ def test_kernels_that_nvidias_compiler_gets_wrong_if_it_sees_their_truncations(s
     check(generate(seed), gpu, seed)
 
 
+@pytest.mark.parametrize("seed", [801089, 801708])
+def test_kernels_that_nvidias_compiler_gets_wrong_if_they_yield(seed, gpu):
+    check(vary(generate(seed), seed), gpu, seed, only="reverse mode")
+
+
 def keeps_half_of_a_minimum(binary):
     """Whether sm_90 code has a VIMNMX, and soon after it a PRMT that copies half of its result."""
     return any(

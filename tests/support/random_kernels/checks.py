@@ -286,9 +286,9 @@ class _Trial:
         found = torch.autograd.grad(loss, list(leaves.values()), create_graph=create_graph)
         return dict(zip(leaves, found, strict=True))
 
-    def differences(self, function):
-        after, before = function(self.moved(_STEP)), function(self.moved(-_STEP))
-        return {name: (after[name] - before[name]) / (2 * _STEP) for name in after}
+    def differences(self, function, step=_STEP):
+        after, before = function(self.moved(step)), function(self.moved(-step))
+        return {name: (after[name] - before[name]) / (2 * step) for name in after}
 
     def check_bad_index(self):
         with _stage("bad index"):
@@ -327,9 +327,11 @@ class _Trial:
             except DerivativeError as error:
                 assert "data race" in str(error), error
                 return "agreed, race refused"
-            differences, again = (self.differences(self.run_for_gradients) for _ in range(2))
-            for name in self.inactive_outputs():  # A race there may end another way each time.
-                differences[name] *= differences[name] == again[name]
+            differences = self.differences(self.run_for_gradients)
+            again = self.differences(self.run_for_gradients, 2 * _STEP)
+            # A race there may end another way each time. Unlike a slope, that varies with the step.
+            for name in self.inactive_outputs():
+                differences[name] *= torch.isclose(differences[name], again[name], rtol=0.01)
             actual, _ = _dot(gradients, self.direction)
             expected, size = _dot(self.cotangents, differences)
             torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5 * (1 + size))

@@ -117,7 +117,21 @@ RF_INLINE bool rf_lane_is_odd() {
 RF_INLINE void rf_warp_barrier() { __syncwarp(); }
 RF_INLINE i64 rf_ballot(bool condition) { return __ballot_sync(~0u, condition); }
 RF_INLINE u32 rf_shuffle_word(u32 word, i32 thread) { return __shfl_sync(~0u, word, thread); }
+
+// A kernel whose threads wait for each other keeps its YIELDs (see yields.py). So it takes the slower
+// barriers, which do not let ptxas suppose that a warp arrives together.
+#if defined(RF_MAY_WAIT) && __CUDA_ARCH__ >= 700
+#define RF_HAS_BARRIER
+RF_INLINE void rf_barrier() { asm volatile("barrier.sync 0;" ::: "memory"); }
+RF_INLINE i64 rf_block_count(bool condition) {
+  u32 count;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; barrier.red.popc.u32 %0, 0, p; }"
+               : "=r"(count) : "r"(u32(condition)) : "memory");
+  return count;
+}
+#else
 RF_INLINE i64 rf_block_count(bool condition) { return __syncthreads_count(condition); }
+#endif
 
 #if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
 template <class Index> RF_INLINE void rf_add_channels(float* array, Index i, float x, Index j, float y) {

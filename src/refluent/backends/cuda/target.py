@@ -12,6 +12,8 @@ from pathlib import Path
 
 import torch
 
+from refluent.backends.base import Compiled
+from refluent.backends.cuda.yields import without_yields
 from refluent.backends.gpu import GpuTarget
 from refluent.backends.gpu.compiler import RuntimeCompiler, compiler_signatures
 from refluent.backends.gpu.library import Library, Signatures, find_library
@@ -108,3 +110,6 @@ class CudaTarget(GpuTarget):
 
     def options(self, contract: bool) -> list[str]:
         return [f"--gpu-architecture={self.name}", f"--fmad={str(contract).lower()}"]
+
+    def never_waiting(self, compiled: Compiled) -> Compiled:
+        return Compiled(compiled.source, without_yields(compiled.binary, self.name))

@@ -11,6 +11,7 @@ from refluent.backends.base import Compiled, Target
 from refluent.backends.gpu.compiler import RuntimeCompiler
 from refluent.backends.gpu.lanes import map_to_hardware
 from refluent.compiler.analysis.flow import defined_in, nested, uses
+from refluent.compiler.analysis.memory import may_wait
 from refluent.compiler.c_printer import KERNEL_NAME, print_kernel
 from refluent.compiler.capabilities import GPU
 from refluent.compiler.ir import MOST_THREADS, Const, Function, Hint, Op, Residents, Vectorised
@@ -87,7 +88,14 @@ class GpuTarget(Target):
         options = [*self.options(contract=False), f"-D{KERNEL_NAME}={symbol_of(kernel)}"]
         if threads := threads or _roomy_block(kernel):
             options.append(f"-DRF_MAX_THREADS={threads}")
-        return self._compile(print_kernel(map_to_hardware(kernel, self.lanes)), options)
+        source = print_kernel(map_to_hardware(kernel, self.lanes))
+        if may_wait(kernel):
+            return self._compile(source, [*options, "-DRF_MAY_WAIT"])
+        return self.never_waiting(self._compile(source, options))
+
+    def never_waiting(self, compiled: Compiled) -> Compiled:
+        """The code to run, given that no thread waits in a loop for another."""
+        return compiled
 
     def compile_source(self, source: str, *, contract: bool = True) -> Compiled:
         """Compiles C++ that was not printed from a kernel. It can use the `prelude`."""

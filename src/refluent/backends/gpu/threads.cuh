@@ -1,6 +1,8 @@
 // How threads meet, and how one reports a failed check.
 
+#ifndef RF_HAS_BARRIER
 RF_INLINE void rf_barrier() { __syncthreads(); }
+#endif
 RF_INLINE void rf_fence() { __threadfence(); }
 RF_INLINE void rf_system_fence() { __threadfence_system(); }
 

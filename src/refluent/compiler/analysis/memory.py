@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from refluent.compiler.analysis.flow import contains, deciders, merges, nested, reachable, uses
-from refluent.compiler.ir import FOREVER, Array, Block, Function, Op, Space
+from refluent.compiler.ir import FOREVER, TRUE, Array, Block, Function, Op, Space
 from refluent.compiler.operations import BLOCK_COLLECTIVES, COLLECTIVES, WRITES
 
 _TESTS = frozenset({"if", "select", "cast", "eq", "ne", "lt", "le", "and", "or", "not"})
@@ -79,6 +79,23 @@ def polls(op: Op, changing: set[Hashable]) -> list[Op]:
     if go_on in reachable(progress, edges):
         return []
     return [load for load in repeated if go_on in reachable([load], edges)]
+
+
+def may_wait(function: Function) -> bool:
+    """Whether a loop might go on until another thread acts, as one that takes a lock does."""
+    changing, used = written(function.body), set(uses(function.body))
+
+    def waits(loop: Op) -> bool:
+        (body,), go_on = loop.blocks, loop.blocks[0].results[0]
+        news = [op.result for op in body.walk() if op.name == "atomic" and op.result in used]
+        if news and go_on in reachable(news, influences(Block(ops=[loop]))):
+            return True
+        return bool(polls(loop, changing))
+
+    return any(
+        op.name == "fence" or (op.name == "loop" and op.blocks[0].results[0] != TRUE and waits(op))
+        for op in function.body.walk()
+    )
 
 
 def may_spin(function: Function) -> bool:
