@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import math
 import textwrap
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
 
-from refluent.compiler.analysis.memory import polls, storage, written
+from refluent.compiler.analysis.memory import is_volatile, storage, written
 from refluent.compiler.analysis.neighbours import (
     grouped_adds,
     looks_even,
@@ -100,14 +100,6 @@ def _builtin(builtin: Builtin, type: DType) -> str:
     return f"{type_name(type)}({_BUILTINS[builtin.kind]}.{'xyz'[builtin.axis]})"
 
 
-def _may_wait(op: Op, changing: set[Hashable]) -> bool:
-    """Whether `op` is a loop that may be spinning on a lock or a flag."""
-    if op.name != "loop" or op.operands[0] != FOREVER:
-        return False
-    atomics = {inner.attr for inner in op.blocks[0].walk() if inner.name == "atomic"}
-    return bool(atomics & {"cas", "exch"} or polls(op, changing))
-
-
 class _Printer:
     def __init__(self, function: Function, spellings: Mapping[str, str]) -> None:
         self.function = function
@@ -118,13 +110,11 @@ class _Printer:
         self.source_line = 0
         self.check_numbers = {op: number for number, op in enumerate(checks(function))}
 
-        ops = list(function.body.walk())
-        kinds = {op.name for op in ops}
+        kinds = {op.name for op in function.body.walk()}
         changing = written(function.body)
         visible = [array for array in function.arrays() if array.space is not Space.LOCAL]
         self.written = {array for array in visible if storage(array) in changing}
-        waits = any(_may_wait(op, changing) for op in ops)
-        self.is_volatile = waits or "fence" in kinds
+        self.is_volatile = is_volatile(function)
         self.communicates = self.is_volatile or not kinds.isdisjoint(COLLECTIVES)
         self.groups = {} if self.is_volatile else grouped_adds(function)
 

@@ -81,21 +81,32 @@ def polls(op: Op, changing: set[Hashable]) -> list[Op]:
     return [load for load in repeated if go_on in reachable([load], edges)]
 
 
-def may_wait(function: Function) -> bool:
-    """Whether a loop might go on until another thread acts, as one that takes a lock does."""
-    changing, used = written(function.body), set(uses(function.body))
+def is_volatile(function: Function) -> bool:
+    """Whether it has a fence or may spin on a lock or a flag, so loads must see others' stores."""
+    changing = written(function.body)
 
-    def waits(loop: Op) -> bool:
-        (body,), go_on = loop.blocks, loop.blocks[0].results[0]
-        news = [op.result for op in body.walk() if op.name == "atomic" and op.result in used]
-        if news and go_on in reachable(news, influences(Block(ops=[loop]))):
-            return True
-        return bool(polls(loop, changing))
+    def spins(loop: Op) -> bool:
+        atomics = {op.attr for op in loop.blocks[0].walk() if op.name == "atomic"}
+        return bool(atomics & {"cas", "exch"} or polls(loop, changing))
 
     return any(
-        op.name == "fence" or (op.name == "loop" and op.blocks[0].results[0] != TRUE and waits(op))
+        op.name == "fence" or (op.name == "loop" and op.operands[0] == FOREVER and spins(op))
         for op in function.body.walk()
     )
+
+
+def may_wait(function: Function) -> bool:
+    """Whether a loop might go on until another thread acts, as a load or an atomic tells it."""
+    used = set(uses(function.body))
+
+    def is_ended_by_an_atomic(loop: Op) -> bool:
+        (body,), go_on = loop.blocks, loop.blocks[0].results[0]
+        news = [op.result for op in body.walk() if op.name == "atomic" and op.result in used]
+        return bool(news) and go_on in reachable(news, influences(Block(ops=[loop])))
+
+    loops = (op for op in function.body.walk() if op.name == "loop")
+    open_ended = (loop for loop in loops if loop.blocks[0].results[0] != TRUE)
+    return is_volatile(function) or any(map(is_ended_by_an_atomic, open_ended))
 
 
 def may_spin(function: Function) -> bool:
