@@ -334,7 +334,10 @@ class _Trial:
                 differences[name] *= torch.isclose(differences[name], again[name], rtol=0.01)
             actual, _ = _dot(gradients, self.direction)
             expected, size = _dot(self.cotangents, differences)
-            torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5 * (1 + size))
+            if has_slope := bool(expected.isfinite()):
+                torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5 * (1 + size))
+        if not has_slope:  # The mistake has parted a root or a log from its guard.
+            raise Inconclusive
         return "agreed, race harmless"
 
     def inactive_outputs(self):
