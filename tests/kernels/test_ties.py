@@ -67,6 +67,14 @@ ONCE_SMOOTH = {
         lambda a, b: max(0, a) + min(0, (b + 2) * (exp(a / (b + 2)) - 1)),
         lambda a, b: torch.where(a > 0, a, (b + 2) * torch.expm1(a / (b + 2))),
     ),
+    "SELU of a learnt scale": (
+        lambda a, b: max(0, (b + 2) * a) + min(0, (b + 2) * (exp(a) - 1)),
+        lambda a, b: (b + 2) * F.elu(a),
+    ),
+    "halves of a product of either sign": (
+        lambda a, b: max(0, (b + 1) * a) + min(0, (2 * b + 2) * a) / 2,
+        lambda a, b: (b + 1) * a,
+    ),
     "a logarithm above one": (
         lambda a, b: min(1, a + 2.5) + max(0, math.log(a + 2.5)) + b,
         lambda a, b: torch.where(a < -1.5, a + 2.5, 1 + (a + 2.5).log()) + b,
@@ -104,6 +112,29 @@ def test_a_weight_of_zero_makes_a_lone_kink(device):
     assert w.grad.tolist() == [0, 0]
 
 
+def test_rectifiers_that_share_a_factor_have_the_slopes_that_they_have_in_pytorch(device):
+    def plain(x, w):
+        return (w * x).relu() + ((-1 - w) * x).relu()
+
+    run = elementwise(lambda x, w: max(0, w * x) + max(0, (-1 - w) * x))
+    check_derivatives(run, plain, *points(), device=device, smooth=False)
+
+
+def test_a_choice_in_a_branch_that_has_ended_is_no_guide(device):
+    def gated(x, w):
+        y = 0.0
+        if w > 0.25:
+            y = np.maximum(exp(w) * x, 0.0) / exp(w)
+        elif w < -1:
+            y = max(x, 0)
+        else:
+            y = (x + abs(x)) / 2
+        return y + log1p(exp(-abs(x)))
+
+    run = elementwise(gated)
+    check_derivatives(run, lambda x, w: F.softplus(x) + 0 * w, *points(), device=device)
+
+
 def test_pieces_of_a_product_agree_when_either_factor_is_zero(device):
     def gated(x, w):
         return max(x * w, 0) + log1p(exp(-abs(x * w))) + max(x, 0) ** 2
@@ -114,13 +145,31 @@ def test_pieces_of_a_product_agree_when_either_factor_is_zero(device):
     check_derivatives(elementwise(gated), plain, *points(), device=device, smooth=False)
 
 
+def by_a_branch(z, b):
+    return ((abs(b) * z if abs(b) * z > 0 else 0.0) + log1p(exp(-abs(z * b)))) / abs(b)
+
+
+def by_a_later_branch(z, b):
+    total = log1p(exp(-abs(z) * math.sqrt(b * b)))
+    if -abs(b) * z < 0:
+        total += abs(b) * z
+    return total / abs(b)
+
+
 PRODUCTS = {
+    "two products": lambda z, b: (max(0, abs(b) * z) + log1p(exp(-abs(z * b)))) / abs(b),
+    "two, bound last": lambda z, b: (max(abs(b) * z, 0) + log1p(exp(-abs(z * b)))) / abs(b),
+    "two, by NumPy": lambda z, b: (np.maximum(abs(b) * z, 0.0) + log1p(exp(-abs(z * b)))) / abs(b),
+    "a bare factor": lambda z, b: (max(0, abs(b) * z) + log1p(exp(-abs(z) * abs(b)))) / abs(b),
+    "by a branch": by_a_branch,
+    "by a later branch": by_a_later_branch,
     "bound last": lambda z, beta: max(z, 0) + log1p(exp(-abs(beta * z))) / abs(beta),
     "bound first": lambda z, beta: max(0, z) + log1p(exp(-abs(beta * z))) / abs(beta),
     "by the minimum": lambda z, beta: z - min(0, z) + log1p(exp(-abs(z * beta))) / abs(beta),
     "commuted": lambda z, b: (max(0, abs(b) * z) + log1p(exp(-abs(z * abs(b))))) / abs(b),
 }
 OTHER_CHOICES = {
+    "none": (lambda x, w: x, lambda x, w: x),
     "the first factor": (lambda x, w: max(x, 0) ** 2, lambda x, w: x.relu() ** 2),
     "the other side": (lambda x, w: min(0, x) ** 2, lambda x, w: (-x).relu() ** 2),
     "both factors": (

@@ -11,20 +11,22 @@ Two choices may also meet at one point without comparing the same numbers, as in
 
     max(0, x) + min(0, alpha * (exp(x) - 1))
 
-So each is first solved for the plainest numbers that decide it, here `x` and 0.
+So each is first solved for the plainest numbers that decide it, here `x` and 0. Products that are
+compared with zero meet wherever a factor that they share is zero, so that factor gets a side.
 """
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from refluent.compiler.analysis.flow import producer
-from refluent.compiler.ir import Const, Function, Op, Value
+from refluent.compiler.analysis.flow import defined_in, producer
+from refluent.compiler.ir import Block, Const, Function, Op, Value
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
-from refluent.compiler.primitives import sign
+from refluent.compiler.primitives import PRIMITIVES, sign
 from refluent.compiler.terms import Term
 
 Pair = tuple[Value, Value]  # The first counts as the greater.
@@ -47,6 +49,7 @@ class _Lean(NamedTuple):
 
     A product that is compared with zero leans as its zero factor does, times the sign of its other
     factor. `factors` holds both. Where they settle nothing it is `own`, which may be 0 for neither.
+    If it is the product whose side is given, a factor leans as that does, in the same way.
     """
 
     own: int
@@ -57,6 +60,11 @@ def break_ties_alike(function: Function) -> Function:
     pairs = {op: pair for op in function.body.walk() if (pair := _side(op))}
     fixed = {pair for op, pair in pairs.items() if not _is_free(op)}
     firsts = {frozenset(pair): pair for op, pair in reversed(pairs.items()) if op.name != "abs"}
+    bound: dict[Pair, tuple[Value, ...]] = {}  # Factors of fixed choices, with the other factors.
+    for choice, factor, others in _disputed_factors(pairs):
+        firsts.setdefault(frozenset(factor), factor)
+        if choice in fixed and choice[::-1] not in fixed and factor[::-1] not in bound:
+            bound.setdefault(factor, others)
 
     def lean_of(pair: Pair, depth: int = 0) -> _Lean | None:
         if pair in fixed or pair[::-1] in fixed:
@@ -64,13 +72,18 @@ def break_ties_alike(function: Function) -> Function:
             return _Lean(own) if own else None
         first = firsts.get(frozenset(pair))
         own = (first == pair) - (first == pair[::-1])
+        if others := bound.get(pair) or bound.get(pair[::-1]):
+            given = _Lean(1 if pair in bound else -1)
+            for other in others:
+                given = _Lean(0, ((given, other),))
+            return given._replace(own=own)
         both = _by_factors(pair) if depth < _DEEPEST_FACTOR else ()
         factors = tuple((lean, other) for x, other in both if (lean := lean_of(x, depth + 1)))
         return _Lean(own, factors) if own or factors else None
 
     leans = {op: lean for op, pair in pairs.items() if _is_free(op) and (lean := lean_of(pair))}
     changes = {op: lean for op, lean in leans.items() if op.name == "abs" or lean != _Lean(1)}
-    return _Breaking(changes).run(function) if changes else function
+    return _Breaking(changes, defined_in(function.body)).run(function) if changes else function
 
 
 def _side(op: Op) -> Pair | None:
@@ -132,6 +145,30 @@ def _by_factors(pair: Pair) -> Iterator[tuple[Pair, Value]]:
         yield _solved(x, nothing) if is_above else _solved(nothing, x), other
 
 
+def _all_factors(
+    pair: Pair, product: Pair | None = None, others: tuple[Value, ...] = ()
+) -> Iterator[tuple[Pair, Pair | None, tuple[Value, ...]]]:
+    """`pair` and its factors at any depth, each with the product above it and all other factors."""
+    yield pair, product, others
+    for factor, other in _by_factors(pair) if len(others) < _DEEPEST_FACTOR else ():
+        yield from _all_factors(factor, pair, (*others, other))
+
+
+def _disputed_factors(pairs: dict[Op, Pair]) -> Iterator[tuple[Pair, Pair, tuple[Value, ...]]]:
+    """Where choices about different products would take opposite sides of a shared factor: each
+    choice but an `abs`, that factor, and the others. ReLUs alone are no dispute, so they keep the
+    slope of 0 that they have in PyTorch."""
+    taken: set[Pair] = set()
+    products: dict[frozenset[Value], set[frozenset[Value]]] = defaultdict(set)
+    found = [(op, *each) for op, pair in pairs.items() for each in _all_factors(pair)]
+    for op, factor, product, _ in found:
+        taken.update((factor, factor[::-1]) if op.name == "abs" else (factor,))
+        products[frozenset(factor)].add(frozenset(product or ()))
+    for op, factor, _, others in found:
+        if op.name != "abs" and factor[::-1] in taken and len(products[frozenset(factor)]) > 1:
+            yield pairs[op], factor, others
+
+
 def _is_free(op: Op) -> bool:
     """Whether it can take the other side."""
     if op.name in ("min", "max"):
@@ -140,9 +177,16 @@ def _is_free(op: Op) -> bool:
 
 
 class _Breaking(Rewriter):
-    def __init__(self, leans: dict[Op, _Lean]) -> None:
+    def __init__(self, leans: dict[Op, _Lean], inner: set[Value]) -> None:
         super().__init__()
-        self.leans = leans
+        self.leans, self.inner = leans, inner
+
+    def inline(self, block: Block, *arguments: Value) -> Values:
+        """Leaves in `self.values` only what is in scope."""
+        results = super().inline(block, *arguments)
+        for value in (*block.params, *(x for op in block.ops for x in op.results)):
+            del self.values[value]
+        return results
 
     def rewrite(self, op: Op) -> Values:
         if op not in self.leans:
@@ -155,12 +199,23 @@ class _Breaking(Rewriter):
         return ((side > 0).select(same, (side < 0).select(swapped, alone)).value,)
 
     def side(self, lean: _Lean) -> Term | int:
-        if not lean.factors:
-            return lean.own
         # At a tie one factor is zero, which leaves only the term that is about it.
-        first, *rest = (sign(self.term(self.new(y))) * self.side(x) for x, y in lean.factors)
+        known = [(x, other) for x, y in lean.factors if (other := self.here(y)) is not None]
+        if not known:
+            return lean.own
+        first, *rest = (sign(self.term(other)) * self.side(x) for x, other in known)
         total = sum(rest, start=first)
         return total.ne(0).select(total, lean.own) if lean.own else total
+
+    def here(self, value: Value, depth: int = _DEEPEST_FACTOR) -> Value | None:
+        """`value`, if it is in scope or is a formula of what is."""
+        if value in self.values or value not in self.inner:
+            return self.new(value)
+        if not (depth and value.op and value.op.name in PRIMITIVES and value.type.is_float):
+            return None  # Integer arithmetic may fault, ahead of its guard.
+        found = [y for x in value.op.operands if (y := self.here(x, depth - 1)) is not None]
+        is_whole = len(found) == len(value.op.operands)
+        return self.primitive(value.op.name, tuple(found), value.type) if is_whole else None
 
     def taking(self, op: Op, its_own_side: bool) -> Value:
         operands = self.all_new(op.operands)
