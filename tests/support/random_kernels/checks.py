@@ -332,12 +332,15 @@ class _Trial:
             # A race there may end another way each time. Unlike a slope, that varies with the step.
             for name in self.inactive_outputs():
                 differences[name] *= torch.isclose(differences[name], again[name], rtol=0.01)
+            # The mistake may have parted a root or a log from its guard. Such outputs are left out.
+            if not all(x.isfinite().all() for x in differences.values()):
+                for name, cotangent in self.cotangents.items():
+                    cotangent *= differences[name].isfinite()
+                    differences[name].nan_to_num_(0, 0, 0)
+                gradients, _ = self.gradients(self.inputs)
             actual, _ = _dot(gradients, self.direction)
             expected, size = _dot(self.cotangents, differences)
-            if has_slope := bool(expected.isfinite()):
-                torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5 * (1 + size))
-        if not has_slope:  # The mistake has parted a root or a log from its guard.
-            raise Inconclusive
+            torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5 * (1 + size))
         return "agreed, race harmless"
 
     def inactive_outputs(self):
