@@ -195,4 +195,5 @@ class Butterfly:
         return self.is_in(self.b.term(Const(I64, sum(1 << lane for lane in lanes))))
 
     def is_in(self, mask: Term) -> Term:
-        return (mask.cast(I32) & self.tables.bit).ne(0)
+        """It is written so that no test is left if the mask turns out to be of all lanes."""
+        return (~mask.cast(I32) & self.tables.bit).eq(0)
