@@ -165,8 +165,12 @@ OPERATIONS: dict[str, Operation] = {
     "run_below": Operation(lambda op, takes, gives: takes == [I32, I32] and gives == [BOOL]),
     # (index, index) -> both elements, which are likely to be adjacent.
     "load_pair": Operation(lambda op, takes, gives: gives == [F32, F32], Effect.READS),
-    # (index, four values): adds each one's sum over the lanes, to that element and the next three.
-    "add_four": Operation(lambda op, takes, gives: takes[1:] == [F32] * 4, Effect.WRITES),
+    # (index, four or eight values): adds their sums over the lanes, from that element on.
+    "add_sums": Operation(lambda op, takes, gives: set(takes[1:]) == {F32}, Effect.WRITES),
+    # (four values) -> within each group of four lanes, those of its first lane, its second...
+    "transpose_fours": Operation(lambda op, takes, gives: takes == gives == [F32] * 4),
+    # (index, factor, one or two transposed fours): as `add_sums` of the values times the factor.
+    "add_products": Operation(lambda op, takes, gives: set(takes[1:]) == {F32}, Effect.WRITES),
     # (index, two or four values): each lane adds its own, to its element and those that follow.
     "add_rows": Operation(lambda op, takes, gives: set(takes[1:]) == {F32}, Effect.WRITES),
     # (iteration, go on), in the waiting loop that the attribute numbers: lets other gangs run.

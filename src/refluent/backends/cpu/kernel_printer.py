@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from string import Template
 from typing import NamedTuple
@@ -13,14 +13,14 @@ from refluent.backends.cpu.countdowns import align_countdowns
 from refluent.backends.cpu.counts import Product
 from refluent.backends.cpu.fuel import Fuel
 from refluent.backends.cpu.gangs import AXIS_ORDERS, LANE, crossing_barriers, for_gangs, long_lived
-from refluent.backends.cpu.neighbours import group_sums, pair_neighbours
+from refluent.backends.cpu.neighbours import pair_neighbours
 from refluent.backends.cpu.rows import split_rows
 from refluent.backends.cpu.strides import CONSECUTIVE, UNIFORM, Strides
+from refluent.backends.cpu.sums import group_sums
 from refluent.backends.cpu.usage import SUMMABLE, Usage
 from refluent.backends.cpu.vector_printer import VectorPrinter, call
 from refluent.backends.cpu.waits import with_pauses
 from refluent.compiler.analysis.flow import producer, uses
-from refluent.compiler.analysis.memory import plain_sums
 from refluent.compiler.analysis.neighbours import with_vectors
 from refluent.compiler.dtypes import BOOL, F32, I32, I64, DType
 from refluent.compiler.ir import THREAD, Array, Block, Builtin, Const, Function, Op, Space, Value
@@ -56,7 +56,7 @@ def print_kernel(usage: Usage, variant: Specialisation, lanes: int) -> str:
     strides = Strides(kernel.body, given)
     pair_neighbours(kernel.body, strides)
     if width > 1:
-        group_sums(kernel.body, strides, plain_sums(kernel))
+        group_sums(kernel, strides, width)
     defer_checks(kernel, strides)
     printer = _KernelPrinter(kernel, Strides(kernel.body, given), usage, variant)
     inner, middle, outer = ("xyz"[k] for k in AXIS_ORDERS[axis])
@@ -184,9 +184,12 @@ class _KernelPrinter(VectorPrinter):
                 self.load(op)
             case "load_pair":
                 self.load_pair(op)
-            case "add_four":
-                rest = self.fours(op.operands[1:]), self.mask, self.contended(op.array)
-                self.write(call("rf_add_sums_of_fours", self.place(op), *rest) + ";")
+            case "add_sums":
+                self.add_sums(op, op.operands[1:], "rf_fold_fours")
+            case "add_products":
+                self.add_sums(op, op.operands[2:], "rf_fold_products", self.vector(op.operands[1]))
+            case "transpose_fours":
+                self.define_fours(op.results, call("rf_transpose_fours", self.fours(op.operands)))
             case "add_rows":
                 rest = self.fours(op.operands[1:]), self.mask, self.contended(op.array)
                 self.write(self.indexed(op, f"add_rows_of_{len(op.operands) - 1}", *rest) + ";")
@@ -287,9 +290,17 @@ class _KernelPrinter(VectorPrinter):
                 values = self.fours(op.operands[-1] for op in four)
                 self.write(call("rf_scatter_fours", *where, values) + ";")
                 continue
-            loaded = self.temporary("rf_fours", call("rf_gather_fours", *where))
-            for place, op in enumerate(four):
-                self.define(op.result, f"{loaded}.at[{place}]")
+            self.define_fours((op.result for op in four), call("rf_gather_fours", *where))
+
+    def add_sums(self, op: Op, values: Sequence[Value], fold: str, *factor: str) -> None:
+        fours = (self.fours(values[k : k + 4]) for k in range(0, len(values), 4))
+        rest = *(call(fold, four, *factor, self.mask) for four in fours), self.contended(op.array)
+        self.write(call(f"rf_add_sums_of_{len(values)}", self.place(op), *rest) + ";")
+
+    def define_fours(self, values: Iterable[Value], expression: str) -> None:
+        fours = self.temporary("rf_fours", expression)
+        for place, value in enumerate(values):
+            self.define(value, f"{fours}.at[{place}]")
 
     def fours(self, values: Iterable[Value]) -> str:
         return f"(rf_fours){{{{{', '.join(map(self.vector, values))}}}}}"

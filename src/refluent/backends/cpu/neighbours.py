@@ -1,19 +1,15 @@
-"""Joins accesses to neighbouring elements: the gathers of an interpolation, and sums to a row."""
+"""Joins gathers of neighbouring elements, as in an interpolation."""
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable, Iterator
+from collections.abc import Hashable
 
-from refluent.backends.cpu.strides import IRREGULAR, UNIFORM, Strides
+from refluent.backends.cpu.strides import IRREGULAR, Strides
 from refluent.compiler.analysis.neighbours import (
-    adjacent_adds,
     base_and_offset,
-    by_last,
-    in_groups,
-    row_length,
 )
 from refluent.compiler.dtypes import F32, I32
-from refluent.compiler.ir import Block, Op, Value, Vectorised
+from refluent.compiler.ir import Block, Op, Vectorised
 from refluent.compiler.primitives import PRIMITIVES
 
 _FARTHEST = 64  # How many operations a load may be delayed by.
@@ -68,39 +64,3 @@ def _join(ops: list[Op], earlier: Op, in_order: bool) -> bool:
     low.result.op = high.result.op = pair
     ops[start:] = [*staying, pair, *delayed]
     return True
-
-
-def group_sums(block: Block, strides: Strides, sums: Container[Op]) -> None:
-    """Changes the block in place. It joins adds to consecutive elements, where the last stood.
-
-    Where all lanes add to the same four, `add_four` sums over the lanes. Where each names its own
-    row, as of a table's channels, `add_rows` adds two or four to it at once.
-    """
-    for op in block.ops:
-        for inner in op.blocks:
-            group_sums(inner, strides, sums)
-
-    def groups() -> Iterator[list[Op]]:
-        for run in adjacent_adds(block, sums, exactly=True):
-            index, found = run[0].operands[0], in_groups(run, 4)
-            if run[0].array.dtype is F32 and strides[index] == UNIFORM:
-                yield from (group for group in found if len(group) == 4)
-            elif run[0].array.dtype is F32 and _names_rows(index, strides):
-                yield from found
-
-    def joined(op: Op, group: list[Op]) -> Op:
-        index = group[0].operands[0]
-        name = "add_four" if strides[index] == UNIFORM else "add_rows"
-        values = (add.operands[1] for add in group)
-        return Op(name, (index, *values), position=op.position, array=op.array)
-
-    found = by_last(block, groups())
-    staying = (op for op in block.ops if found.get(op, True))
-    block.ops = [joined(op, found[op]) if op in found else op for op in staying]
-
-
-def _names_rows(index: Value, strides: Strides) -> bool:
-    """Rows that partly overlap would be slow: a load would wait for the last lane's store."""
-    base, _ = base_and_offset(index, exactly=True)
-    length = row_length(base, lambda term: strides[term] == UNIFORM)
-    return strides[index].step not in (0, 1) and length != 1

@@ -92,7 +92,7 @@ class Strides:
 
     def _of_result(self, op: Op) -> Stride:
         strides = [self[value] for value in op.operands]
-        if op.name == "atomic":
+        if op.name in ("atomic", "transpose_fours"):
             return IRREGULAR
         if op.name in ("gang_first", "gang_max", "run_below"):
             return UNIFORM

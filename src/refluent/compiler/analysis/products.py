@@ -53,10 +53,11 @@ def plain_products(loop: Op, all_sums: Collection[Op]) -> PlainProducts:
         sum(map(_elements, saved)) <= _MOST_SAVED
     )
     sums = tuple(x for x in writes if x in all_sums)
-    tests = len(sums) + (len(writes) - len(sums)) / 3
-    if not (can_run_again and products) or len(products) < FEWEST_PRODUCTS + tests:
-        return PlainProducts()
-    return PlainProducts(frozenset(products), sums, saved)
+    plain = PlainProducts(frozenset(products), sums, saved)
+    factors = [factor for factor, _ in shared_factors(loop, plain).values()]  # Each is tested once.
+    tests = len(sums) - len(factors) + len({*factors}) + (len(writes) - len(sums)) / 3
+    pays = products and len(products) >= FEWEST_PRODUCTS + tests
+    return plain if can_run_again and pays else PlainProducts()
 
 
 def shared_factors(loop: Op, plain: PlainProducts) -> dict[Op, tuple[Value, Value]]:
