@@ -349,6 +349,8 @@ class _Probe(torch.autograd.Function):
 
 @functools.cache
 def _references_of_unshared(convention: int) -> Any:
+    """The counts of a gradient that nothing else holds. `convention` is only the cache's key."""
+
     def probe() -> Any:
         x, found = torch.zeros((), device="cpu", requires_grad=True), list[Any]()
         torch.autograd.grad(_Probe.apply(_Probe.apply(x, found), found), x)

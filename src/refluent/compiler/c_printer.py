@@ -13,12 +13,13 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from refluent.compiler.analysis.memory import is_volatile, storage, written
+from refluent.compiler.analysis.memory import storage, written
 from refluent.compiler.analysis.neighbours import (
     grouped_adds,
     looks_even,
     with_vectors,
 )
+from refluent.compiler.analysis.waiting import is_volatile
 from refluent.compiler.dtypes import BOOL, F32, F64, I32, I64, U64, DType
 from refluent.compiler.ir import (
     FOREVER,

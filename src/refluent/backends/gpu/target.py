@@ -11,7 +11,7 @@ from refluent.backends.base import Compiled, Target
 from refluent.backends.gpu.compiler import RuntimeCompiler
 from refluent.backends.gpu.lanes import map_to_hardware
 from refluent.compiler.analysis.flow import defined_in, nested, uses
-from refluent.compiler.analysis.memory import may_wait
+from refluent.compiler.analysis.waiting import may_wait
 from refluent.compiler.c_printer import KERNEL_NAME, print_kernel
 from refluent.compiler.capabilities import GPU
 from refluent.compiler.ir import MOST_THREADS, Const, Function, Hint, Op, Residents, Vectorised

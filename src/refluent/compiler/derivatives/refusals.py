@@ -7,8 +7,9 @@ from collections.abc import Hashable, Iterable, Iterator
 from itertools import product
 
 from refluent.compiler.analysis.flow import nested, reachable, uses
-from refluent.compiler.analysis.memory import influences, polls, storage, written
+from refluent.compiler.analysis.memory import influences, storage, written
 from refluent.compiler.analysis.ownership import Ownership
+from refluent.compiler.analysis.waiting import polls
 from refluent.compiler.derivatives.activity import Activity
 from refluent.compiler.derivatives.rules import SELECTING
 from refluent.compiler.errors import DerivativeError

@@ -11,7 +11,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from refluent.compiler.analysis.flow import deciders, merges, reachable
-from refluent.compiler.analysis.memory import polls, storage, written
+from refluent.compiler.analysis.memory import storage, written
+from refluent.compiler.analysis.waiting import polls
 from refluent.compiler.ir import Array, Block, Function, Op, Space, Value
 from refluent.compiler.operations import COLLECTIVES, OBSERVED, READS, WRITES
 

@@ -15,8 +15,9 @@ import math
 from collections.abc import Callable
 
 from refluent.compiler.analysis.flow import contains, nested, parts, size
-from refluent.compiler.analysis.memory import may_spin, storage, written
+from refluent.compiler.analysis.memory import storage, written
 from refluent.compiler.analysis.uniformity import IN_BLOCK, variations
+from refluent.compiler.analysis.waiting import may_spin
 from refluent.compiler.dtypes import I64
 from refluent.compiler.ir import (
     FALSE,

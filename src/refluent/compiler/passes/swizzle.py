@@ -10,8 +10,8 @@ once, and a large operand leaves the cache before the next row asks for it.
 from __future__ import annotations
 
 from refluent.compiler.analysis.flow import nested
-from refluent.compiler.analysis.memory import may_spin
 from refluent.compiler.analysis.uniformity import BLOCK_AXES, OVER_TIME, joint, variations
+from refluent.compiler.analysis.waiting import may_spin
 from refluent.compiler.ir import BLOCK, GRID_SIZE, Function, Space
 from refluent.compiler.passes.rewrite import Rewriter
 

@@ -25,7 +25,8 @@ from refluent.compiler.analysis.flow import (
     unchecked,
     uses,
 )
-from refluent.compiler.analysis.memory import polls, storage, written
+from refluent.compiler.analysis.memory import storage, written
+from refluent.compiler.analysis.waiting import polls
 from refluent.compiler.builder import Builder
 from refluent.compiler.capabilities import Capabilities
 from refluent.compiler.dtypes import BOOL, F32, I64
