@@ -284,6 +284,9 @@ def test_checkpointing_recomputes_with_the_same_globals_or_raises(reentrant, how
         else:
             with pytest.raises(RuntimeError, match="has changed since the forward pass"):
                 y.backward()
+    # After an error, PyTorch 2.11 leaves a checkpoint open. Collected during some later test, it
+    # would remove that test's hooks for saved tensors.
+    gc.collect()
 
 
 @simt.jit
