@@ -78,6 +78,26 @@ def test_a_long_float32_sum_stays_accurate():
     assert total.item() == pytest.approx(weights.double().sum().item(), rel=1e-4)
 
 
+@simt.jit
+def fill_boxes(sides, image):
+    i = simt.grid(1)
+    for row in range(sides[i, 0]):
+        for column in range(sides[i, 1]):
+            simt.atomic.add(image, i + row + column, 1.0)
+
+
+def test_short_loops_of_unknown_length_get_few_copies(monkeypatch):
+    splits = []
+    monkeypatch.setattr(
+        "refluent.backends.cpu.launch.partition",
+        lambda *arguments: splits.append(partition.partition(*arguments)) or splits[-1],
+    )
+    image = torch.zeros(MANY)
+    fill_boxes.forall(MANY)(torch.ones(MANY, 2, dtype=torch.int64), image)
+    assert image.eq(1).all()
+    assert [(x.parts, len(x.copied)) for x in splits] == [(3, 1)]
+
+
 @pytest.mark.parametrize("room_for_copies", [2**30, 0])
 def test_deterministic_sums_repeat_to_the_bit(monkeypatch, room_for_copies):
     monkeypatch.setattr(partition, "_MOST_COPIED_BYTES", room_for_copies)

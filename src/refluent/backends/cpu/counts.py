@@ -10,8 +10,8 @@ from refluent.compiler.ir import FOREVER, Block, Const, Function, Op, Value
 # The factors of a count.
 Product = tuple[Value, ...]
 
-# A guess at the trips of a loop whose count is not known.
-USUAL_TRIPS = Const(I64, 32)
+# The factor for a loop whose count is not known, and a guess at it.
+UNKNOWN_TRIPS, USUAL_TRIPS = Value(I64), 32
 
 
 def factors(value: Value) -> Product:
@@ -42,4 +42,4 @@ def _trips(count: Value, kernel: Function) -> Product:
     if count.op and count.op.name == "add" and isinstance(count.op.operands[1], Const):
         count = count.op.operands[0]
     known = count != FOREVER and all(is_known_at_launch(x, kernel) for x in factors(count))
-    return factors(count) if known else (USUAL_TRIPS,)
+    return factors(count) if known else (UNKNOWN_TRIPS,)

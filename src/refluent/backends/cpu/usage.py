@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from refluent.backends.cpu.counts import USUAL_TRIPS, Product, with_repeats
+from refluent.backends.cpu.counts import UNKNOWN_TRIPS, USUAL_TRIPS, Product, with_repeats
 from refluent.backends.cpu.library import MATHS
 from refluent.backends.cpu.rows import LONG_ROW, variable_lengths
 from refluent.backends.cpu.strides import CONSECUTIVE, Strides
@@ -74,15 +74,20 @@ class Usage:
                     otherwise_used.add(op.array)
         return {array: n for array, n in additions.items() if array not in otherwise_used}
 
-    def count(self, product: Product, arguments: Sequence[float]) -> int:
+    def count(self, product: Product, arguments: Sequence[float], guess: int = USUAL_TRIPS) -> int:
         """The value of a product in a launch with these arguments, or 0 if a factor is negative."""
         count = 1
         for x in product:
-            count *= max(0, x.value if isinstance(x, Const) else int(arguments[self.places[x]]))
+            if x is UNKNOWN_TRIPS:
+                count *= guess
+            else:
+                count *= max(0, x.value if isinstance(x, Const) else int(arguments[self.places[x]]))
         return count
 
-    def total(self, terms: Counter[Product], arguments: Sequence[float]) -> int:
-        return sum([times * self.count(product, arguments) for product, times in terms.items()])
+    def total(
+        self, terms: Counter[Product], arguments: Sequence[float], guess: int = USUAL_TRIPS
+    ) -> int:
+        return sum([times * self.count(x, arguments, guess) for x, times in terms.items()])
 
     def long_rows(self, arguments: Sequence[float]) -> tuple[Product, ...]:
         return tuple([x for x in self.row_lengths if self.count(x, arguments) >= LONG_ROW])
@@ -93,4 +98,4 @@ class Usage:
         for op, repeats in self.repeated:
             if op.array and strides[op.operands[0]].step not in (0, 1):
                 work[repeats] += _GATHER_WORK
-        return self.total(work, [USUAL_TRIPS.value] * len(self.places))
+        return self.total(work, [USUAL_TRIPS] * len(self.places))
