@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from refluent.backends.cpu.strides import IRREGULAR, Strides
-from refluent.compiler.analysis.neighbours import (
-    base_and_offset,
-)
+from refluent.compiler.analysis.neighbours import base_and_offset
 from refluent.compiler.dtypes import F32, I32
 from refluent.compiler.ir import Block, Op, Vectorised
 from refluent.compiler.primitives import PRIMITIVES

@@ -57,8 +57,9 @@ def partition(usage: Usage, arguments: Sequence[float], blocks: int, block_size:
     # times that if loops of unknown length turn out to run only once.
     work, elements = launched * usage.total(usage.work, arguments), sum(copied.values())
     affordable = min(work // (100 * elements + PARALLEL_WORK // 8), room // (8 * elements + 1))
-    least_work = launched * usage.total(usage.work, arguments, guess=1)
-    affordable = min(affordable, least_work // (32 * elements + 1))
+    if copied:
+        least_work = launched * usage.total(usage.work, arguments, guess=1)
+        affordable = min(affordable, least_work // (32 * elements + 1))
     wanted = _PARTS_PER_SUMMING_THREAD if copied else _PARTS_PER_THREAD
     parts = min(blocks, threads * max(1, min(wanted, affordable // threads)))
     return WorkSplit(threads, parts, copied if parts > 1 else {})
