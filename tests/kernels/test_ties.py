@@ -135,6 +135,20 @@ def test_a_choice_in_a_branch_that_has_ended_is_no_guide(device):
     check_derivatives(run, lambda x, w: F.softplus(x) + 0 * w, *points(), device=device)
 
 
+def test_a_factor_may_be_loaded_after_the_choice_that_follows_it(device):
+    @simt.jit
+    def halved(x, w, y):
+        i = simt.grid(1)
+        size = abs(x[i]) / 2
+        product = w[i] * x[i]
+        y[i] = (product if product > 0 else 0.0) - abs(w[i]) * size
+
+    x, y = torch.zeros(2, device=device, requires_grad=True), torch.empty(2, device=device)
+    halved[1, 2](x, torch.tensor([2.0, -2.0], device=device), y)
+    y.sum().backward()
+    assert x.grad.tolist() == [1, -1]
+
+
 def test_pieces_of_a_product_agree_when_either_factor_is_zero(device):
     def gated(x, w):
         return max(x * w, 0) + log1p(exp(-abs(x * w))) + max(x, 0) ** 2

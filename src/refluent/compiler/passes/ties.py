@@ -19,11 +19,11 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from refluent.compiler.analysis.flow import defined_in, producer
+from refluent.compiler.analysis.flow import defined_in, producer, uses
 from refluent.compiler.ir import Block, Const, Function, Op, Value
 from refluent.compiler.passes.rewrite import Rewriter, Values, zero
 from refluent.compiler.primitives import PRIMITIVES, sign
@@ -187,6 +187,23 @@ class _Breaking(Rewriter):
         for value in (*block.params, *(x for op in block.ops for x in op.results)):
             del self.values[value]
         return results
+
+    def rewrite_all(self, ops: Iterable[Op]) -> None:
+        """A choice that lacks a factor waits until it is needed, with what is computed from it."""
+        waiting: dict[Value, Op] = {}
+        for op in ops:
+            needs_one = bool(waiting) and any(x in waiting for x in uses(Block(ops=[op])))
+            if op.name in PRIMITIVES and (needs_one or self.lacks(self.leans.get(op, _Lean(0)))):
+                waiting[op.result] = op
+            elif needs_one:
+                super().rewrite_all([*waiting.values(), op])
+                waiting.clear()
+            else:
+                super().rewrite_all([op])
+        super().rewrite_all(waiting.values())
+
+    def lacks(self, lean: _Lean) -> bool:
+        return any(self.here(other) is None or self.lacks(x) for x, other in lean.factors)
 
     def rewrite(self, op: Op) -> Values:
         if op not in self.leans:
